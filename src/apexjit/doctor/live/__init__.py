@@ -1,0 +1,1 @@
+"""Examine a real environment: `environment.survey` finds what is there, `checks` judges it."""
