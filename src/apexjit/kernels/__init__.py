@@ -1,0 +1,1 @@
+"""Triton device code and its launch shapes. Modules are named as in `apexjit.ops`."""

@@ -1,0 +1,49 @@
+"""Scaling, weighted sums and norms over lists of tensors."""
+
+import triton.language as tl
+
+from apexjit.runtime.chunks import (
+    is_finite,
+    largest,
+    load,
+    locate,
+    raise_flag,
+    report,
+    scalar,
+    store,
+)
+from apexjit.runtime.kernel import kernel
+
+
+@kernel
+def scale(chunks, skip, sources, targets, factor, found_inf, VECTORIZED: tl.constexpr):
+    tensor, at, mask = locate(chunks, skip, VECTORIZED)
+    x = load(sources, tensor, at, mask, VECTORIZED)
+    store(targets, tensor, at, mask, x * scalar(factor), VECTORIZED)
+    raise_flag(found_inf, ~is_finite(x))
+
+
+@kernel
+def axpby(
+    chunks, skip, xs, ys, targets, a, b, found_inf,
+    VECTORIZED: tl.constexpr, CHECK_X: tl.constexpr, CHECK_Y: tl.constexpr,
+):  # fmt: skip
+    tensor, at, mask = locate(chunks, skip, VECTORIZED)
+    x = load(xs, tensor, at, mask, VECTORIZED)
+    y = load(ys, tensor, at, mask, VECTORIZED)
+    store(targets, tensor, at, mask, scalar(a) * x + scalar(b) * y, VECTORIZED)
+    raise_flag(found_inf, (~is_finite(x) & CHECK_X) | (~is_finite(y) & CHECK_Y))
+
+
+@kernel
+def magnitudes(
+    chunks, skip, tensors, factor, found_inf, partials, VECTORIZED: tl.constexpr, MAX: tl.constexpr
+):
+    tensor, at, mask = locate(chunks, skip, VECTORIZED)
+    x = load(tensors, tensor, at, mask, VECTORIZED)
+    if factor is not None:
+        x = tl.where(mask, x * scalar(factor), 0.0)
+    share = largest(tl.abs(x)) if MAX else tl.sum(x * x)
+    report(partials, 0, share)
+    if found_inf is not None:
+        tl.store(found_inf, 1, ~is_finite(share))

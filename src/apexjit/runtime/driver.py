@@ -1,0 +1,152 @@
+"""The few calls to the CUDA driver that load and launch a kernel, through ctypes."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_void_p
+from functools import cache
+
+import torch
+
+from apexjit.runtime.backend import KernelError
+
+# From cuda.h.
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_STREAM_NON_BLOCKING = 1
+_CAPTURE_MODE_RELAXED = 2
+_PARAM_END, _PARAM_BUFFER_POINTER, _PARAM_BUFFER_SIZE = 0, 1, 2
+_STATIC_SHARED_LIMIT = 48 * 1024
+
+# One buffer holds a whole launch, so that one `pack_into` fills it: a CUlaunchConfig (grid,
+# block, shared bytes, stream, no attributes), the size of the arguments, then the arguments.
+_CONFIG = "7IP16x"
+_SIZE_OFFSET = struct.calcsize(_CONFIG)
+_ARGUMENTS_OFFSET = _SIZE_OFFSET + struct.calcsize("N")
+_MAX_ARGUMENT_BYTES = 4096
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if hasattr(ctypes, "WinDLL") else "libcuda.so.1")
+
+
+def _describe(call: str, status: int) -> str:
+    text = c_char_p()
+    _library().cuGetErrorString(status, byref(text))
+    return f"{call} failed with CUDA error {status}: {(text.value or b'unknown').decode()}"
+
+
+def _call(name: str, *args: object) -> None:
+    if status := getattr(_library(), name)(*args):
+        raise KernelError(_describe(name, status))
+
+
+@cache
+def _primary_context(device: int) -> c_void_p:
+    """The context that torch uses on this device."""
+    handle, context = c_int(), c_void_p()
+    _call("cuInit", 0)
+    _call("cuDeviceGet", byref(handle), device)
+    _call("cuDevicePrimaryCtxRetain", byref(context), handle)
+    return context
+
+
+@contextmanager
+def _current(device: int) -> Iterator[None]:
+    _call("cuCtxPushCurrent_v2", _primary_context(device))
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+@contextmanager
+def _relaxed_capture() -> Iterator[None]:
+    """Allow this thread the calls that would otherwise abort a CUDA graph capture."""
+    mode = c_int(_CAPTURE_MODE_RELAXED)
+    _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    try:
+        yield
+    finally:
+        _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+
+
+def is_capturing(stream: int) -> bool:
+    status = c_int()
+    _call("cuStreamIsCapturing", c_void_p(stream), byref(status))
+    return status.value != 0
+
+
+@cache
+def _private_stream(device: int) -> torch.cuda.Stream:
+    """A stream that is never captured. Those of torch's pool are shared, so any of them may be."""
+    stream = c_void_p()
+    with _current(device):
+        _call("cuStreamCreate", byref(stream), _STREAM_NON_BLOCKING)
+    return torch.cuda.ExternalStream(stream.value, device)
+
+
+@contextmanager
+def aside(device: int) -> Iterator[None]:
+    """Run a block's GPU work at once and wait for it, apart from the user's streams and graphs."""
+    with _relaxed_capture():
+        stream = _private_stream(device)
+        with torch.cuda.stream(stream):
+            yield
+        _call("cuStreamSynchronize", c_void_p(stream.cuda_stream))
+
+
+class _Staging(threading.local):
+    """A thread's launch buffer. The driver has copied it by the time a launch returns."""
+
+    def __init__(self) -> None:
+        buffer = ctypes.create_string_buffer(_ARGUMENTS_OFFSET + _MAX_ARGUMENT_BYTES)
+        start = ctypes.addressof(buffer)
+        extra = (c_void_p * 5)(
+            *(_PARAM_BUFFER_POINTER, start + _ARGUMENTS_OFFSET),
+            *(_PARAM_BUFFER_SIZE, start + _SIZE_OFFSET),
+            _PARAM_END,
+        )
+        self.parts = buffer, extra, (c_void_p * 1)()
+
+
+_staging = _Staging()
+
+
+class Function:
+    """A kernel loaded on one device. `layout` gives its arguments as `struct` format codes."""
+
+    def __init__(
+        self, device: int, cubin: bytes, name: str, threads: int, shared_bytes: int, layout: str
+    ) -> None:
+        module, self._handle = c_void_p(), c_void_p()
+        with _current(device), _relaxed_capture():
+            _call("cuModuleLoadData", byref(module), cubin)
+            _call("cuModuleGetFunction", byref(self._handle), module, name.encode())
+            if shared_bytes > _STATIC_SHARED_LIMIT:
+                attribute = _MAX_DYNAMIC_SHARED_SIZE_BYTES
+                _call("cuFuncSetAttribute", self._handle, attribute, shared_bytes)
+        self._device, self._context = device, _primary_context(device).value
+        self._threads, self._shared_bytes = threads, shared_bytes
+        self._pack = struct.Struct(f"{_CONFIG}N{layout}").pack_into
+        self._argument_bytes = struct.calcsize(layout)
+        self._get_context = _library().cuCtxGetCurrent
+        self._launch = _library().cuLaunchKernelEx
+
+    def launch(self, grid: Sequence[int], values: Sequence[float]) -> None:
+        """Queue the kernel on torch's current stream for its device."""
+        buffer, extra, context = _staging.parts
+        x, y, z = (*grid, 1, 1)[:3]
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        config = (x, y, z, self._threads, 1, 1, self._shared_bytes, stream)
+        self._pack(buffer, 0, *config, self._argument_bytes, *values)
+        self._get_context(context)
+        if context[0] == self._context:
+            status = self._launch(buffer, self._handle, None, extra)
+        else:  # another device is current, or none yet, as in a new thread
+            with _current(self._device):
+                status = self._launch(buffer, self._handle, None, extra)
+        if status:
+            raise RuntimeError(_describe("cuLaunchKernelEx", status))

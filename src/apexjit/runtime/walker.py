@@ -1,0 +1,214 @@
+"""Runs an elementwise formula over lists of tensors, in one launch for each mix of dtypes."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from apexjit.runtime import batches
+from apexjit.runtime.backend import KernelError, fallback, use_kernels
+from apexjit.runtime.lazy import LazyModule
+from apexjit.runtime.plan import Group, Launch, Lists, Plan
+from apexjit.runtime.tables import address_table, current_queue
+
+Constants = dict[str, object]
+
+_chunks = LazyModule("apexjit.runtime.chunks")
+_MAX_KINDS_OF_LIST = 256
+_MAX_PLANS_OF_A_KIND = 4
+
+
+class PerTensor(NamedTuple):
+    """An argument with a value for each position. A twin gets those of its batch's entries."""
+
+    values: Tensor
+
+
+class Flag(NamedTuple):
+    """A one-element tensor, or None, that the operation may set to 1."""
+
+    tensor: Any
+
+
+@dataclass(eq=False)
+class ListOp:
+    """A kernel and its twin, applied to the tensors at each position of several lists.
+
+    Call it as `op(lists, *scalars, skip=None, **CONSTANTS)`. A list may be None. Tensors may have
+    any float dtype, strides and device; those of equal shape pair up by index, others by place in
+    memory. A scalar is a float, an int, None, a one-element tensor, a `PerTensor` or a `Flag`.
+    If `skip`, a one-element tensor, is not zero, nothing is written and reductions are zero.
+    Everything is checked before anything is written, and kernels never wait for the host.
+
+    The kernel takes `(chunks, skip, *tables, *scalars, [partials], VECTORIZED, **CONSTANTS)` and
+    uses `apexjit.runtime.chunks`. The twin takes `(batch, *lists, *scalars, **CONSTANTS)`, with the
+    lists in float32 or float64 and tensor scalars 0-dimensional, and updates them in place.
+
+    With `reductions`, the call returns that many rows with a column for each position, in float32
+    (float64 if any tensor is): the sum or maximum of the shares, none negative, that the kernel
+    reports for each chunk, or that the twin returns as a vector over its entries for each row.
+    """
+
+    kernel: Callable[[], Callable[..., None]]  # fetched on use, as it imports Triton
+    twin: Callable[..., Any]
+    writes: Collection[int] = ()
+    raw: Collection[int] = ()  # lists of any dtype, which the twin gets as they are
+    reductions: int = 0
+    combine: Literal["sum", "amax"] = "sum"
+    _plans: dict[tuple[object, ...], list[Plan]] = field(default_factory=dict, repr=False)
+
+    def __call__(
+        self, lists: Lists, *scalars: object, skip: Tensor | None = None, **constants: object
+    ) -> Any:
+        walk = torch.compiler.disable(self._walk) if torch.compiler.is_compiling() else self._walk
+        return walk(lists, (skip, *scalars), constants)
+
+    def _plan(self, lists: Lists) -> Plan:
+        kind = tuple(map(_summary, lists))
+        plans = self._plans.get(kind, [])
+        for plan in plans:
+            if plan.fits(lists):
+                return plan
+        plan = Plan(lists, self.writes, self.raw)
+        if len(self._plans) >= _MAX_KINDS_OF_LIST:
+            self._plans = {}
+        self._plans[kind] = [plan, *plans][:_MAX_PLANS_OF_A_KIND]
+        return plan
+
+    def _walk(self, lists: Lists, scalars: Sequence[object], constants: Constants) -> Tensor | None:
+        plan = self._plan(lists)
+        if plan.restrided:
+            with _dense_copies(lists, plan, self.writes) as dense:
+                return self._walk(dense, scalars, constants)
+        results = {
+            device: torch.zeros(self.reductions, plan.length, dtype=plan.wide, device=device)
+            for device in (plan.devices if self.reductions else ())
+        }
+        # Moving every scalar first checks them all before anything is written.
+        local = {
+            device: [_move(s, device, plan.length) for s in scalars] for device in plan.devices
+        }
+        for group in plan.groups:
+            self._run(group, lists, local[group.device], constants, results.get(group.device))
+        for copies in local.values():
+            for scalar, copy in zip(scalars, copies, strict=True):
+                if isinstance(scalar, Flag) and scalar.tensor is not copy:
+                    scalar.tensor.masked_fill_(copy.to(scalar.tensor.device) != 0, 1)
+        return reduce(lambda a, b: a + b.to(a.device), results.values()) if results else None
+
+    def _run(
+        self,
+        group: Group,
+        lists: Lists,
+        scalars: Sequence[Any],
+        constants: Constants,
+        results: Tensor | None,
+    ) -> None:
+        if group.wide is torch.float64 or not use_kernels(group.sample(lists)):
+            self._run_twin(group, group.sizes, lists, scalars, constants, results)
+            return
+        queue = current_queue(group.device)
+        arguments: list[Tensor | None] = []
+        misaligned: frozenset[int] = frozenset()
+        for tensors, dtype in zip(lists, group.dtypes, strict=True):
+            if tensors is None or dtype is None:
+                arguments.append(None)
+            else:
+                table = address_table(tuple(map(Tensor.data_ptr, tensors)), dtype, queue)
+                arguments.append(table.pointers)
+                misaligned |= table.misaligned
+        skip, *others = (s.values if type(s) is PerTensor else s for s in scalars)
+        for launch in group.launches(queue, misaligned):
+            with fallback:
+                self._run_kernel(launch, (skip, *arguments, *others), constants, results)
+                continue
+            self._run_twin(group, launch.positions, lists, scalars, constants, results)
+
+    def _run_kernel(
+        self,
+        launch: Launch,
+        arguments: Sequence[object],
+        constants: Constants,
+        results: Tensor | None,
+    ) -> None:
+        programs = launch.chunks.shape[0]
+        run = partial(self.kernel(), (programs,), launch.chunks, *arguments, **constants)
+        if results is None:
+            run(VECTORIZED=launch.vectorized)
+            return
+        partials = results.new_empty(self.reductions, programs, dtype=torch.float32)
+        run(partials, VECTORIZED=launch.vectorized)
+        grid, sizes = (len(launch.positions), self.reductions), (programs, results.shape[1])
+        try:
+            _chunks.combine(
+                grid, launch.spans, partials, results, *sizes, MAX=self.combine == "amax"
+            )
+        except KernelError as error:  # the twin must not repeat what the kernel has just written
+            raise RuntimeError(str(error)) from error
+
+    def _run_twin(
+        self,
+        group: Group,
+        positions: Iterable[int],
+        lists: Lists,
+        scalars: Sequence[Any],
+        constants: Constants,
+        results: Tensor | None,
+    ) -> None:
+        skip, *others = (s.detach().reshape(()) if isinstance(s, Tensor) else s for s in scalars)
+        if skip is not None and skip != 0:
+            return
+        for batch, views in batches.cut(group, positions, lists):
+            wide = batches.widen(views, group, self.raw)
+            own = (s.values[batch.positions] if type(s) is PerTensor else s for s in others)
+            shares = self.twin(batch, *wide, *own, **constants)
+            for i in self.writes:
+                if wide[i] is not views[i]:
+                    torch._foreach_copy_(views[i], wide[i])
+            if results is not None:
+                index = torch.tensor([batch.positions] * self.reductions, device=group.device)
+                results.scatter_reduce_(1, index, torch.stack(shares).to(results), self.combine)
+
+
+def _summary(tensors: Sequence[Tensor] | None) -> object:
+    """A cheap key that narrows down which plans to try."""
+    if not tensors or not isinstance(tensors[0], Tensor):
+        return tensors is None
+    return len(tensors), tensors[0].dtype, tensors[0].shape
+
+
+def _move(scalar: object, device: torch.device, length: int) -> Any:
+    """A scalar argument as tensors on this device can use it."""
+    if isinstance(scalar, PerTensor):
+        if scalar.values.shape != (length,):
+            shape = list(scalar.values.shape)
+            raise RuntimeError(f"Expected one value for each of {length} tensors, but got {shape}.")
+        return PerTensor(scalar.values.detach().to(device).contiguous())
+    tensor = scalar.tensor if isinstance(scalar, Flag) else scalar
+    if not isinstance(tensor, Tensor):
+        return tensor
+    if tensor.numel() != 1:
+        raise RuntimeError(f"Expected a number or a one-element tensor, not {list(tensor.shape)}.")
+    if tensor.device == device:
+        return tensor
+    if isinstance(scalar, Flag):
+        return torch.zeros_like(tensor, device=device)
+    return tensor.to(device, non_blocking=device.type != "cpu" and not tensor.is_pinned())
+
+
+@contextmanager
+def _dense_copies(lists: Lists, plan: Plan, writes: Collection[int]) -> Iterator[Lists]:
+    """Swap in a dense copy for each tensor that has gaps or disagrees with its partners' layout."""
+    originals: Any = lists
+    dense: Any = [None if tensors is None else list(tensors) for tensors in lists]
+    for (i, position), strides in plan.restrided.items():
+        tensor = originals[i][position].data
+        dense[i][position] = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    yield dense
+    for i, position in plan.restrided:
+        if i in writes:
+            originals[i][position].data.copy_(dense[i][position])
