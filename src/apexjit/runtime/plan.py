@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from apexjit.runtime.backend import has_own_memory
 from apexjit.runtime.tables import Queue, upload
@@ -19,6 +18,9 @@ CHUNK = 2048  # elements for one program
 VECTOR = 8  # elements in a 16-byte load of the narrowest dtype
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _MAX_REMEMBERED = 8
+
+# Compares the type, device, dtype, shape and strides of many tensors in one native loop.
+TensorGuards = torch._C._dynamo.guards.TensorGuards
 
 
 class Launch(NamedTuple):
@@ -105,7 +107,6 @@ class Plan:
         self.length = len(lead)
         self.devices = list(dict.fromkeys(t.device for t in lead)) or [torch.device("cpu")]
         self.wide = reduce(torch.promote_types, (g.wide for g in self.groups), torch.float32)
-        # torch's own guards compare type, device, dtype, shape and strides in one native loop.
         self._guards = [
             (i, TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check)
             for i, tensors in present.items()

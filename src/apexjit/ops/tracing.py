@@ -1,0 +1,45 @@
+"""Keeps kernels out of the sight of torch's compilers and transforms, which cannot follow them."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_library = torch.library.Library("apexjit", "FRAGMENT")
+
+
+def operator(schema: str, fake: Callable[..., Any]) -> Callable[[F], F]:
+    """Register a function as `torch.ops.apexjit.<name>`, and call it that way while compiling.
+
+    Eager calls skip the dispatcher, which costs more than a launch. `fake` takes the same
+    arguments and returns empty tensors of the results' shapes, dtypes and strides.
+    """
+
+    def register(function: F) -> F:
+        name = _library.define(schema)
+        _library.impl(name, function, "CompositeExplicitAutograd")
+        # `register_fake` would inspect the call stack, which costs tens of milliseconds at import.
+        _library.impl(name, fake, "Meta")
+        registered = getattr(torch.ops.apexjit, name).default
+
+        @wraps(function)
+        def call(*args: Any) -> Any:
+            return registered(*args) if is_compiling() else function(*args)
+
+        return cast(F, call)
+
+    return register
+
+
+def being_transformed() -> bool:
+    """Whether `jit.trace`, `torch.func` or forward-mode AD is watching. Each needs the twin."""
+    return (
+        torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
