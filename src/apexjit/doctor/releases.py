@@ -94,6 +94,12 @@ def torches_built_for(cuda: Version) -> list[Version]:
     return [name for name, row in torch_releases().items() if series(cuda) in row.cuda_builds]
 
 
+def has_wheel_for(torch: Version, python: Version | None) -> bool:
+    """False only if this torch is known to have no wheel for this Python."""
+    row = data.load("releases")["python"].get(python and str(series(python)), {})
+    return Version(row.get("first", "0")) <= series(torch) <= Version(row.get("last", "999"))
+
+
 def newest_compiler(cuda: Version, family: Family) -> int | None:
     row = cuda_releases().get(series(cuda))
     return row.newest_compiler.get(family) if row else None
