@@ -45,7 +45,7 @@ def main(family, *archs):
     Kernel.launch_through_triton = compile_instead
     backend.INTERPRETING = True
     with backend.forced_backend("triton"):
-        runpy.run_path(Path(__file__).parent / "examples" / f"{family}.py")
+        runpy.run_path(str(Path(__file__).parent / "examples" / f"{family}.py"))
     names = vars(importlib.import_module(f"apexjit.kernels.{family}"))
     if missed := [k.name for k in names.values() if isinstance(k, Kernel) and k not in reached]:
         sys.exit(f"The example never launches {missed}.")

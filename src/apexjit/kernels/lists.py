@@ -36,6 +36,15 @@ def axpby(
 
 
 @kernel
+def clip(chunks, skip, tensors, norm, max_norm, VECTORIZED: tl.constexpr):
+    factor = scalar(max_norm) / (scalar(norm) + 1e-6)
+    if (factor < 1) | (factor != factor):
+        tensor, at, mask = locate(chunks, skip, VECTORIZED)
+        x = load(tensors, tensor, at, mask, VECTORIZED)
+        store(tensors, tensor, at, mask, x * factor, VECTORIZED)
+
+
+@kernel
 def magnitudes(
     chunks, skip, tensors, factor, found_inf, partials, VECTORIZED: tl.constexpr, MAX: tl.constexpr
 ):

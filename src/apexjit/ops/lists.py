@@ -20,9 +20,9 @@ Scalar = float | Tensor
 _kernels = LazyModule("apexjit.kernels.lists")
 
 
-def as_scalar(value: Scalar) -> Scalar:
+def as_scalar(value: Scalar | None) -> Scalar | None:
     """Turn ints and NumPy's numbers into floats, so that no value selects another kernel."""
-    return value if isinstance(value, Tensor) else float(value)
+    return value if value is None or isinstance(value, Tensor) else float(value)
 
 
 def scale(
@@ -55,8 +55,7 @@ def squared_norms(
     skip: Tensor | None = None,
 ) -> Tensor:
     """The sum of squares of each tensor, times `factor` first. Zeros if `skip` is set."""
-    factor = None if factor is None else as_scalar(factor)
-    return _SQUARES((tensors,), factor, Flag(found_inf), skip=skip, MAX=False)[0]
+    return _SQUARES((tensors,), as_scalar(factor), Flag(found_inf), skip=skip, MAX=False)[0]
 
 
 def max_norms(tensors: Tensors, *, found_inf: Tensor | None = None) -> Tensor:
@@ -68,6 +67,16 @@ def norms(tensors: Tensors, *, found_inf: Tensor | None = None) -> tuple[Tensor,
     """The L2 norm of all the tensors together, 0-dimensional, and that of each."""
     squares = squared_norms(tensors, found_inf=found_inf)
     return squares.sum().sqrt(), squares.sqrt()
+
+
+def clip(tensors: Tensors, norm: Tensor, max_norm: Scalar) -> None:
+    """Multiply by `clip_factor`. Where that is 1, a kernel neither reads nor writes."""
+    _CLIP((tensors,), norm, as_scalar(max_norm))
+
+
+def clip_factor(norm: Tensor, max_norm: Scalar) -> Tensor:
+    """What `torch.nn.utils.clip_grad_norm_` multiplies by."""
+    return (max_norm / (norm + 1e-6)).clamp_(max=1)
 
 
 def _raise_flag(flag: Tensor | None, tensors: Tensors) -> None:
@@ -100,6 +109,12 @@ def _axpby_twin(
         torch.add(x * a, y * b, out=target)
 
 
+def _clip_twin(batch: Batch, tensors: list[Tensor], norm: Tensor, max_norm: Scalar) -> None:
+    factor = clip_factor(norm, max_norm)
+    if not factor.is_cpu or factor != 1:
+        torch._foreach_mul_(tensors, factor)
+
+
 def sums_of_squares(tensors: Tensors) -> Tensor:
     """For twins: a vector with each entry's share of a squared norm."""
     return torch.stack(torch._foreach_norm(list(tensors))).square_()
@@ -119,5 +134,6 @@ def _magnitudes_twin(
 
 _SCALE = ListOp(lambda: _kernels.scale, _scale_twin, writes=[1])
 _AXPBY = ListOp(lambda: _kernels.axpby, _axpby_twin, writes=[2])
+_CLIP = ListOp(lambda: _kernels.clip, _clip_twin, writes=[0])
 _SQUARES = ListOp(lambda: _kernels.magnitudes, _magnitudes_twin, reductions=1)
 _MAXIMA = ListOp(lambda: _kernels.magnitudes, _magnitudes_twin, reductions=1, combine="amax")

@@ -25,7 +25,7 @@ class Batch(NamedTuple):
 
 
 def cut(group: Group, positions: Iterable[int], lists: Lists) -> Iterator[tuple[Batch, Views]]:
-    """Yield views of the tensors at these positions, unseen by autograd as a kernel's writes are."""
+    """Yield views of the tensors at these positions. As with a kernel, autograd sees no write."""
     limit = _CPU_BATCH if group.device.type == "cpu" else _ACCELERATOR_BATCH
 
     def view(tensor: Tensor, position: int, start: int) -> Tensor:

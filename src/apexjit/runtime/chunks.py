@@ -44,13 +44,12 @@ def store(table, tensor, at, mask, values, VECTORIZED: tl.constexpr):
 
 
 @triton.jit
-def scalar(value):
-    """A number that the caller gave either as a float or as a one-element tensor."""
+def scalar(value, dtype: tl.constexpr = tl.float32):
+    """A number that the caller gave either as such or as a one-element tensor."""
     number = value  # the interpreter makes a tensor of a float on assignment
     if number.dtype.is_ptr():
-        return tl.load(number).to(tl.float32)
-    else:
-        return number
+        number = tl.load(number)
+    return number.to(dtype)
 
 
 @triton.jit

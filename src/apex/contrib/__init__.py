@@ -1,0 +1,1 @@
+"""Apex's optional packages. Each is imported by its own name."""

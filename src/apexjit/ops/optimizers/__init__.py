@@ -1,0 +1,1 @@
+"""The optimizers' formulas over lists of tensors. `updates` describes what they share."""

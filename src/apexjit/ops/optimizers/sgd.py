@@ -1,0 +1,74 @@
+"""Stochastic gradient descent with momentum, over lists of tensors."""
+
+import torch
+from torch import Tensor
+
+from apexjit.ops.lists import Scalar, Tensors, as_scalar
+from apexjit.ops.optimizers import updates
+from apexjit.ops.optimizers.updates import Decay, Weights
+from apexjit.runtime.batches import Batch
+from apexjit.runtime.lazy import LazyModule
+from apexjit.runtime.walker import ListOp
+
+_kernels = LazyModule("apexjit.kernels.optimizers")
+
+
+def sgd(
+    grads: Tensors,
+    weights: Weights,
+    buffers: Tensors,
+    *,
+    lr: Scalar,
+    momentum: Scalar,
+    dampening: Scalar,
+    nesterov: bool,
+    decay: Decay,
+    first_run: bool = False,
+    grad_scale: Scalar | None = None,
+    skip: Tensor | None = None,
+) -> None:
+    """One step. A `first_run` starts the buffers afresh; without momentum they are left alone."""
+    _SGD(
+        (grads, *weights.lists, buffers if momentum else None),
+        as_scalar(lr),
+        as_scalar(grad_scale),
+        *decay,
+        float(momentum),
+        1 - float(dampening),
+        int(first_run),
+        skip=skip,
+        ADOPT=weights.adopt,
+        NESTEROV=bool(nesterov),
+    )
+
+
+def _twin(
+    batch: Batch,
+    grads: list[Tensor],
+    params: list[Tensor],
+    masters: list[Tensor] | None,
+    buffers: list[Tensor] | None,
+    lr: Scalar,
+    grad_scale: Scalar | None,
+    l2: float,
+    decoupled: float,
+    momentum: float,
+    gain: float,
+    first_run: int,
+    ADOPT: bool,
+    NESTEROV: bool,
+) -> None:
+    weights = updates.read_weights(batch, params, masters, ADOPT)
+    steps = updates.decayed(updates.scaled(grads, grad_scale), weights, l2)
+    if buffers is not None:
+        if first_run:
+            torch._foreach_copy_(buffers, steps)
+        else:
+            updates.blend_(buffers, steps, momentum, gain)
+        steps = list(torch._foreach_add(steps, buffers, alpha=momentum)) if NESTEROV else buffers
+    updates.shrink_(weights, lr, decoupled)
+    updates.descend_(weights, lr, steps)
+    updates.publish(weights, params)
+
+
+_SGD = ListOp(lambda: _kernels.sgd, _twin, writes=[1, 2, 3])

@@ -1,0 +1,1 @@
+"""What the optimizer classes share: gathering tensors, state, master weights, clipping, loading."""

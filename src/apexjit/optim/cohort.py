@@ -1,0 +1,99 @@
+"""Gathers the tensors for a step.
+
+Nothing is remembered between steps, so a replaced parameter, gradient or state always counts. With
+a thousand small tensors this is much of a step's time, hence `map` in place of comprehensions.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_, is_not, itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apexjit.ops.optimizers.updates import Weights
+
+Group = dict[str, Any]
+State = dict[str, Any]
+
+MASTER = "master_param"
+HALF = frozenset([torch.float16, torch.bfloat16])
+
+_grad = attrgetter("grad")
+_dtype = attrgetter("dtype")
+
+
+def gradients(params: Iterable[Tensor]) -> list[Any]:
+    return list(map(_grad, params))
+
+
+def are_tensors(grads: Sequence[Tensor | None]) -> Iterable[bool]:
+    return map(is_not, grads, repeat(None))
+
+
+@dataclass
+class Cohort:
+    """Those of a group's parameters that have gradients, and what belongs to each of them."""
+
+    group: Group
+    places: Sequence[int]  # among all the optimizer's parameters
+    params: list[Tensor]
+    grads: list[Tensor]
+    states: list[State] = field(default_factory=list)
+    fresh: list[bool] = field(default_factory=list)  # whose state is new; empty if nobody's is
+    buffers: list[list[Tensor]] = field(default_factory=list)  # a list for each key of the state
+    masters: list[Tensor] | None = None
+
+    @classmethod
+    def of(cls, group: Group, grads: list[Any], first_place: int) -> "Cohort":
+        params = group["params"]
+        cohort = cls(group, range(first_place, first_place + len(params)), params, grads)
+        return cohort if all(are_tensors(grads)) else cohort.select(list(are_tensors(grads)))
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.params, self.masters, adopt=self.masters is not None)
+
+    def read_state(self, keys: Sequence[str], master_weights: bool) -> bool:
+        """Fill `buffers` and `masters`, unless some parameter's state is incomplete."""
+        try:
+            self.buffers = [list(map(itemgetter(key), self.states)) for key in keys]
+        except KeyError:
+            return False
+        if not master_weights:
+            return True
+        # A parameter that needs no master stands in for its own.
+        masters = list(map(dict.get, self.states, repeat(MASTER), self.params))
+        alone = list(compress(self.params, map(is_, masters, self.params)))
+        self.masters = masters if len(alone) < len(masters) else None
+        return HALF.isdisjoint(map(_dtype, alone))
+
+    def are_half(self) -> list[bool]:
+        return list(map(HALF.__contains__, map(_dtype, self.params)))
+
+    def select(self, chosen: Sequence[object]) -> "Cohort":
+        def pick(values: Iterable[Any]) -> list[Any]:
+            return list(compress(values, chosen))
+
+        columns = map(pick, (self.places, self.params, self.grads, self.states, self.fresh))
+        masters = None if self.masters is None else pick(self.masters)
+        return Cohort(self.group, *columns, list(map(pick, self.buffers)), masters)
+
+    def split(self, labels: Sequence[Hashable]) -> dict[Any, "Cohort"]:
+        """A cohort for each distinct label, given one label for each parameter."""
+        distinct = dict.fromkeys(labels)
+        if len(distinct) == 1:
+            return {labels[0]: self}
+        return {label: self.select([label == own for own in labels]) for label in distinct}
+
+
+def attach_states(cohorts: Sequence[Cohort], state: dict[Tensor, State]) -> None:
+    """Hashing a tensor runs Python code, so first try the usual case: state in parameter order."""
+    params = list(chain.from_iterable(cohort.params for cohort in cohorts))
+    in_order = len(state) == len(params) and all(map(is_, state, params))
+    states = list(state.values() if in_order else map(state.setdefault, params, iter(dict, None)))
+    start = 0
+    for cohort in cohorts:
+        cohort.states = states[start : (start := start + len(cohort.params))]
