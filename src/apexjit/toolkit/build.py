@@ -1,0 +1,219 @@
+"""Build a wheel with a plan's settings, check it, and only then install or deliver it."""
+
+import logging
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from apexjit.doctor import elf, logs
+from apexjit.doctor.report import Evidence, Finding, Fix, InputError
+from apexjit.toolkit import cache, requirements, source, wheels
+from apexjit.toolkit.errors import Failure, advised
+from apexjit.toolkit.installer import Installer
+from apexjit.toolkit.plan import Plan
+from apexjit.toolkit.processes import Log, without_credentials
+from apexjit.toolkit.shell import Settings
+from apexjit.toolkit.source import Source
+
+_LOAD_PROBE = Path(__file__).with_name("load_probe.py")
+_NINJA_STEP = re.compile(r"\s*(\[\d+/\d+\]) .* -c (?:.*/)?(\S+\.c(?:u|c|pp|xx)?)'? ")
+_LINES_QUOTED = 12
+_logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    version: str
+    #: The compiled files that were imported, relative to site-packages.
+    modules: list[str]
+    #: Where the wheel was put, if it was not installed.
+    wheel: Path | None
+    log: Path
+
+    def summary(self) -> str:
+        if self.wheel:
+            return str(self.wheel)
+        return f"Installed {self.name} {self.version}. It imports, and holds GPU code."
+
+    def as_json(self) -> dict[str, object]:
+        paths = {"wheel": self.wheel and str(self.wheel), "log": str(self.log)}
+        return {"cause": "none", **vars(self), **paths}
+
+
+def new_log(origin: Source) -> Log:
+    folder = cache.root() / "builds"
+    folder.mkdir(parents=True, exist_ok=True)
+    own = tempfile.mkdtemp(prefix=time.strftime(f"%Y%m%d-%H%M%S-{origin.label}-"), dir=folder)
+    return Log(Path(own, "build.log"), _relay)
+
+
+def _relay(line: str) -> None:
+    if step := _NINJA_STEP.match(line):
+        _logger.info("%s %s", *step.groups())
+    _logger.debug("%s", line)
+
+
+@dataclass(frozen=True)
+class Build:
+    plan: Plan
+    installer: Installer
+    log: Log
+
+    def run(self, origin: Source, wheel_dir: Path | None = None) -> Outcome:
+        """Install what `origin` builds, or with `wheel_dir` put its wheel there."""
+        self.log.write(self.plan.settings.script("bash"))
+        with tempfile.TemporaryDirectory(prefix="apexjit-") as scratch:
+            try:
+                return self._run_in(Path(scratch).resolve(), origin, wheel_dir)
+            except Failure as failure:
+                failure.overview.append(("log", str(self.log.path)))
+                raise
+
+    def _run_in(self, scratch: Path, origin: Source, wheel_dir: Path | None) -> Outcome:
+        wheel = self._compile(origin, scratch)
+        contents = wheels.unpack(wheel, scratch / "unpacked")
+        modules = [str(each.relative_to(contents.folder)) for each in contents.compiled]
+        delivered = None
+        try:
+            self._check_gpu_code(contents)
+            self._check_import(contents, modules)
+            if wheel_dir:
+                delivered = _deliver(
+                    wheel, wheel_dir / wheels.labelled_name(wheel, self.plan.torch)
+                )
+            else:
+                self._check_overwrites(contents)
+                self._install(wheel, contents, origin.extras, scratch)
+        except Failure as failure:
+            # It may have taken an hour to build.
+            kept = shutil.move(wheel, self.log.path.parent)
+            failure.overview.append(("wheel, not installed", str(kept)))
+            raise
+        metadata = contents.distribution
+        return Outcome(metadata.name, metadata.version, modules, delivered, self.log.path)
+
+    def _compile(self, origin: Source, scratch: Path) -> Path:
+        python = self.plan.environment.python
+        projects = [source.clean_copy(origin.folder, scratch)] if origin.folder else []
+        command = self.installer.wheel(
+            str(projects[0]) if projects else origin.text, scratch / "dist"
+        )
+        pip_scratch = scratch / "tmp"
+        pip_scratch.mkdir()
+        tools = requirements.for_building(python, self._environ(), projects)
+        while True:
+            folder = requirements.build_tools(python, tools, self.installer) if tools else None
+            _logger.info(
+                "Building %s; the log is %s", without_credentials(origin.text), self.log.path
+            )
+            start = self.log.path.stat().st_size
+            if self.log.run(command, {**self._environ(folder), "TMPDIR": str(pip_scratch)}):
+                break
+            # What an sdist or a repository declares is known only now that pip has unpacked it.
+            projects += [*pip_scratch.glob("pip-req-build-*"), *pip_scratch.glob("pip-wheel-*/*")]
+            tried, tools = tools, requirements.for_building(python, self._environ(), projects)
+            if tools == tried:
+                raise self._explained("The build failed.", start)
+        built = sorted((scratch / "dist").glob("*.whl"))
+        if len(built) != 1:
+            raise InputError(f"pip made {len(built)} wheels, not one. Give one source at a time.")
+        return built[0]
+
+    def _environ(self, tools: Path | None = None) -> dict[str, str]:
+        environ = self.installer.environ()
+        # The environment need not be active, and its own ninja and cmake must be found.
+        scripts = Settings({}, {"PATH": [self.plan.environment.python.scripts]})
+        aside = Settings({}, {"PATH": [tools / "bin"], "PYTHONPATH": [tools]} if tools else {})
+        for settings in (scripts, aside, self.plan.settings):
+            environ |= settings.resolved(environ)
+        return environ
+
+    def _check_gpu_code(self, contents: wheels.Contents) -> None:
+        compiled = contents.compiled
+        if any(elf.read_module(path).has_gpu_code for path in compiled):
+            return
+        found = "none of its compiled modules holds GPU code" if compiled else "it compiled nothing"
+        raise Failure.of(
+            "built-without-cuda",
+            f"{contents.distribution.name} built, but {found}, although FORCE_CUDA=1 was set and "
+            "nvcc was on PATH.",
+            Fix(
+                "See what its setup.py asks for. Some want a visible GPU, and some a switch: set "
+                "a variable before the command, or give pip's --config-settings after `--`."
+            ),
+            Fix("If it is meant to have no kernels of its own, install the kept wheel with pip."),
+        )
+
+    def _check_import(self, contents: wheels.Contents, modules: Sequence[str]) -> None:
+        _logger.info("Importing %s", ", ".join(modules))
+        python = self.plan.environment.python.executable
+        command = list(map(str, (python, "-u", "-B", _LOAD_PROBE, contents.folder, *modules)))
+        # Without the build's settings, as it will be imported from now on.
+        self._must(command, "The extension built, but does not import.")
+
+    def _check_overwrites(self, contents: wheels.Contents) -> None:
+        python = self.plan.environment.python
+        findings = [
+            Finding(
+                "would-overwrite",
+                "error",
+                f"Installing {contents.distribution.name} would overwrite files of {owner}.",
+                [Evidence(None, str(file)) for file in files[:_LINES_QUOTED]],
+                [Fix(f"Uninstall {owner} first, or name another environment with --python.")],
+            )
+            for owner, files in contents.overwrites(python).items()
+        ]
+        if findings:
+            raise Failure(*findings)
+
+    def _install(
+        self, wheel: Path, contents: wheels.Contents, extras: Sequence[str], scratch: Path
+    ) -> None:
+        python, metadata = self.plan.environment.python, contents.distribution
+        if canonicalize_name(metadata.name) == "torch":
+            raise Failure.of(
+                "would-overwrite", "This is torch itself, which apexjit never changes."
+            )
+        needs = requirements.for_running(metadata.requires or (), extras, python)
+        if needs and self.installer.with_dependencies:
+            _logger.info("Installing its dependencies: %s", ", ".join(needs))
+            pins = scratch / "torch-stays.txt"
+            pins.write_text(requirements.torch_pins(python), encoding="utf-8")
+            self._must(
+                self.installer.install(f"--constraint={pins}", *needs),
+                "Its dependencies could not be installed beside this torch. "
+                "`-- --no-deps` leaves them out.",
+            )
+        command = self.installer.install("--no-deps", "--force-reinstall", str(wheel))
+        self._must(command, "The wheel could not be installed.")
+
+    def _must(self, command: Sequence[str], summary: str) -> None:
+        start = self.log.path.stat().st_size
+        if not self.log.run(command, self.installer.environ()):
+            raise self._explained(summary, start)
+
+    def _explained(self, summary: str, start: int) -> Failure:
+        """Explain the step that failed, whose output begins `start` bytes into the log."""
+        whole = self.log.path.read_bytes()
+        # Earlier steps are blanked out rather than cut, so that line numbers stay true.
+        text = "\n" * whole.count(b"\n", 0, start) + whole[start:].decode(errors="replace")
+        report = logs.explain(text)
+        if report.cause not in ("none", "inconclusive"):
+            return Failure(*map(advised, report.findings))
+        lines = [Evidence(n, line.strip()) for n, line in enumerate(text.split("\n"), 1) if line]
+        errors = [each for each in lines if re.search(r"(error|Error|ERROR):", each.text)]
+        evidence = errors[:_LINES_QUOTED] or lines[-_LINES_QUOTED:]
+        return Failure(Finding("build-failed", "error", summary, evidence))
+
+
+def _deliver(wheel: Path, destination: Path) -> Path:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=destination.parent) as partial:
+        return Path(shutil.copy(wheel, partial)).replace(destination)

@@ -1,0 +1,120 @@
+"""Install packages from conda-forge, or the user's mirror of it, through py-rattler.
+
+Needs the `conda` extra, so import this module only to download.
+"""
+
+import asyncio
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import rattler
+import yaml
+from rattler import exceptions
+
+from apexjit.doctor.live.programs import Environ, matching, read
+from apexjit.toolkit.errors import FetchError
+
+CHANNEL = "conda-forge"
+_RATTLER_ERRORS = (
+    exceptions.ConfigError,
+    exceptions.GatewayError,
+    exceptions.InstallerError,
+    exceptions.InvalidChannelError,
+    exceptions.InvalidUrlError,
+    exceptions.SolverError,
+)
+_logger = logging.getLogger(__name__)
+
+
+def install(title: str, specs: Sequence[str], staged: Path, entry: Path, environ: Environ) -> None:
+    """Install `specs` in `staged`, ready to run once that folder has become `entry`."""
+    try:
+        asyncio.run(_install(title, specs, staged, entry, environ))
+    except _RATTLER_ERRORS as error:
+        raise FetchError(str(error).strip().partition("\n")[0]) from error
+
+
+async def _install(
+    title: str, specs: Sequence[str], staged: Path, entry: Path, environ: Environ
+) -> None:
+    # Mirrors, proxies and credentials, as pixi and the other rattler tools share them.
+    client = rattler.Client.from_config(rattler.Config.load_from_default_locations("pixi"))
+    records = await rattler.solve(
+        [channel(environ)],
+        specs,
+        gateway=rattler.Gateway(cache_dir=staged.with_name("repodata"), client=client),
+        virtual_packages=rattler.VirtualPackage.detect(),
+    )
+    if unhashed := [record.file_name for record in records if not (record.sha256 or record.md5)]:
+        raise FetchError(f"the channel gives no hash to check {unhashed[0]} against")
+    size = sum(record.size or 0 for record in records)
+    _logger.info("Fetching %s from %s: %.0f MB", title, CHANNEL, size / 1e6)
+    await rattler.install(
+        records,
+        target_prefix=staged,
+        alternative_target_prefix=entry,
+        cache_dir=staged.with_name("packages"),
+        client=client,
+        execute_link_scripts=False,
+    )
+
+
+def channel(environ: Environ) -> str:
+    """Where conda's settings say that conda-forge is: its name, or the address of a mirror."""
+    if chosen := environ.get("APEXJIT_CONDA_CHANNEL"):
+        return chosen
+    settings = _conda_settings(environ)
+    for address in [*settings.get("channels", ()), *settings.get("default_channels", ())]:
+        if str(address).rstrip("/").endswith(f"/{CHANNEL}"):
+            return address
+    if mirrors := settings.get("mirrored_channels", {}).get(CHANNEL):
+        return mirrors[0]
+    base = settings.get("custom_channels", {}).get(CHANNEL) or settings.get("channel_alias")
+    return f"{base.rstrip('/')}/{CHANNEL}" if base else CHANNEL
+
+
+def _conda_settings(environ: Environ) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for file in _condarc_files(environ):
+        try:
+            stated = yaml.safe_load(os.path.expandvars(read(file))) or {}
+            # Like conda, add to the lists and tables of earlier files, and replace the rest.
+            for key, value in dict(stated).items():
+                if isinstance(value, list):
+                    settings[key] = value + settings.get(key, [])
+                elif isinstance(value, dict):
+                    settings[key] = settings.get(key, {}) | value
+                elif value:
+                    settings[key] = value
+        except (yaml.YAMLError, TypeError, ValueError) as error:
+            raise FetchError(f"{file} does not hold valid conda settings") from error
+    for tool in ("CONDA", "MAMBA"):
+        if channels := environ.get(f"{tool}_CHANNELS"):
+            settings["channels"] = channels.split(",") + settings.get("channels", [])
+        if alias := environ.get(f"{tool}_CHANNEL_ALIAS"):
+            settings["channel_alias"] = alias
+    return settings
+
+
+def _condarc_files(environ: Environ) -> list[Path]:
+    """conda's search path, weakest first."""
+    home = Path(environ.get("HOME") or Path.home())
+    conda = environ.get("CONDA_EXE")
+    folders = [
+        "/etc/conda",
+        "/var/lib/conda",
+        conda and Path(conda).parent.parent,
+        environ.get("MAMBA_ROOT_PREFIX"),
+        Path(environ.get("XDG_CONFIG_HOME") or home / ".config", "conda"),
+        home / ".conda",
+        home,
+        environ.get("CONDA_PREFIX"),
+    ]
+    names = (".condarc", "condarc", "condarc.d/*.y*ml", ".mambarc")
+    files = [
+        file for each in folders if each for name in names for file in matching(Path(each), name)
+    ]
+    return files + [Path(environ[name]) for name in ("CONDARC", "MAMBARC") if environ.get(name)]

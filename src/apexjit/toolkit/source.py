@@ -1,0 +1,126 @@
+"""What to build, and for a folder a clean copy, so that the user's own is never written to."""
+
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from apexjit.doctor.report import InputError
+
+_BUILD_PRODUCT = re.compile(
+    r"__pycache__|\.eggs|_skbuild|.+\.egg-info|.+\.(cpython-[^.]+|abi3)\.so|\.ninja_(deps|log)"
+)
+# Entries by which a folder gives itself away as a build tree or a Python environment.
+_DISPOSABLE_MARK = re.compile(
+    r"(temp|lib|bdist)\.linux-.+|CMakeCache\.txt|\.ninja_log|pyvenv\.cfg|conda-meta"
+)
+_PROJECT_FILES = ("setup.py", "pyproject.toml")
+_ARCHIVES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
+_SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cu")
+# Weights and data sets often lie beside the sources, and no build rewrites them.
+_LINK_ABOVE_BYTES = 4 << 20
+_PARENTS_IN_REACH = 3
+
+
+@dataclass(frozen=True)
+class Source:
+    #: As pip takes it.
+    text: str
+    folder: Path | None = None
+    extras: tuple[str, ...] = ()
+
+    @property
+    def label(self) -> str:
+        """A name that is safe in a path, and holds none of a URL's credentials."""
+        return re.split(r"[^\w.-]", self.text.rstrip("/").rpartition("/")[2])[0][:40]
+
+
+def parse(text: str) -> Source:
+    """Read a folder, an sdist, a git URL or a requirement. A folder may be followed by [extras]."""
+    parts = re.fullmatch(r"(.+)\[([\w ,.-]+)\]", text)
+    name, extras = parts.groups() if parts and not os.path.exists(text) else (text, "")
+    path = Path(os.path.abspath(name))
+    wanted = tuple(re.findall(r"[\w.-]+", extras))
+    if name.endswith(".whl"):
+        raise InputError(f"{name} is built already. Give its source, or install it with pip.")
+    if name and any(os.path.isfile(path / file) for file in _PROJECT_FILES):
+        return Source(str(path), path, wanted)
+    if os.path.isfile(path) and name.endswith(_ARCHIVES):
+        return Source(str(path), None, wanted)
+    if re.fullmatch(r"[\w.-]+@[\w.-]+:.+", text):
+        return Source("git+ssh://" + text.replace(":", "/", 1))
+    if re.match(r"[a-z+]+://", text):
+        # pip would download a repository's web page as if it were an archive.
+        url = urlsplit(text)
+        is_repository = url.scheme.startswith("http") and not url.path.endswith(_ARCHIVES)
+        return Source(f"git+{text}" if is_repository else text)
+    if os.path.isdir(path) and name and not re.fullmatch(r"\w[\w.-]*", name):
+        raise InputError(f"{name} holds no setup.py or pyproject.toml. Give the project's folder.")
+    try:
+        requirement = Requirement(text)
+    except InvalidRequirement:
+        requirement = None
+    if requirement is None or (text.endswith(_ARCHIVES) and not requirement.url):
+        raise InputError(f"{text!r} is not a project folder, an sdist, a requirement or a git URL.")
+    return Source(text, None, tuple(sorted(requirement.extras)))
+
+
+def clean_copy(project: Path, scratch: Path) -> Path:
+    """Copy `project` into `scratch` without the products of earlier builds, and return the copy.
+
+    An extension inside a larger repository may reach for `../third_party`, so the folders around
+    the project are linked into the same places around the copy.
+    """
+    project = project.resolve()
+    parents = list(project.parents)[:_PARENTS_IN_REACH]
+    place = scratch / "source"
+    for parent, onward in reversed(list(zip(parents, [project, *parents], strict=False))):
+        place.mkdir()
+        for entry in _entries(parent):
+            if entry.name == ".git":
+                _copy(entry, place / entry.name, scratch)
+            elif entry != onward:
+                (place / entry.name).symlink_to(entry)
+        place /= onward.name
+    _copy(project, place, scratch)
+    return place
+
+
+def _copy(original: Path, copy: Path, scratch: Path) -> None:
+    if original.is_symlink():
+        copy.symlink_to(original.readlink())
+    elif original.is_dir() and original.parts[-2:] != (".git", "objects"):
+        copy.mkdir()
+        for entry in _entries(original):
+            if entry != scratch and not _is_stale(entry):
+                _copy(entry, copy / entry.name, scratch)
+    elif _is_small_file(original):
+        shutil.copy2(original, copy)
+        copy.chmod(copy.stat().st_mode | 0o200)
+    else:
+        copy.symlink_to(original)
+
+
+def _is_small_file(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size <= _LINK_ABOVE_BYTES and os.access(path, os.R_OK)
+
+
+def _is_stale(entry: Path) -> bool:
+    if _BUILD_PRODUCT.fullmatch(entry.name):
+        return True
+    if entry.suffix == ".o":
+        return any(entry.with_suffix(suffix).exists() for suffix in _SOURCE_SUFFIXES)
+    names = [child.name for child in _entries(entry)]
+    # A folder that was built in place also holds sources.
+    return "CMakeLists.txt" not in names and any(map(_DISPOSABLE_MARK.fullmatch, names))
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except (NotADirectoryError, FileNotFoundError, PermissionError):
+        return []
