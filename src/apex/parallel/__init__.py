@@ -2,4 +2,7 @@
 
 from torch.distributed import ReduceOp
 
-__all__ = ["ReduceOp"]
+from apex.parallel._syncbn_setup import convert_syncbn_model, create_syncbn_process_group
+from apex.parallel.optimized_sync_batchnorm import SyncBatchNorm
+
+__all__ = ["ReduceOp", "SyncBatchNorm", "convert_syncbn_model", "create_syncbn_process_group"]
