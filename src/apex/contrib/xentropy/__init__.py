@@ -1,0 +1,5 @@
+"""Fused cross-entropy with label smoothing."""
+
+from apex.contrib.xentropy.softmax_xentropy import SoftmaxCrossEntropyLoss
+
+__all__ = ["SoftmaxCrossEntropyLoss"]

@@ -1,0 +1,159 @@
+"""Unreduced cross-entropy on logits, with label smoothing.
+
+The passes exchange each row's log-sum-exp in two parts, its largest logit (`peak`) and the rest
+(`excess`), since their sum loses the rest when logits are large.
+
+Rows labelled `padding` have no loss or gradient. Any other label that names no class gives NaN,
+since raising would make the host wait for the device. With `padding` None, all such labels count
+as padding.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from apexjit.ops.gradients import differentiable_backward, one_per_input
+from apexjit.ops.tracing import operator
+from apexjit.runtime import fallback, use_kernels
+from apexjit.runtime.lazy import LazyModule
+
+_kernels = LazyModule("apexjit.kernels.cross_entropy")
+
+
+class CrossEntropy(torch.autograd.Function):
+    """Subclasses may take other arguments, if `x` comes first."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, labels: Tensor, smoothing: float, padding: int) -> Tensor:
+        return forward_and_save(ctx, x, labels, smoothing, padding)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, labels, peak, excess = ctx.saved_tensors
+        if not torch.is_grad_enabled() or is_compiling():
+            return one_per_input(ctx, backward(grad, x, labels, peak, excess, *ctx.settings))
+        gradients = differentiable_backward(lambda x: _twin(x, labels, *ctx.settings)[0], [x], grad)
+        return one_per_input(ctx, *gradients)
+
+
+def forward_and_save(ctx: Any, x: Tensor, labels: Tensor, smoothing: float, padding: int) -> Tensor:
+    ctx.settings = settings = float(smoothing), int(padding)
+    losses, peak, excess = forward(x, labels, *settings)
+    ctx.save_for_backward(x, labels, peak, excess)
+    return losses
+
+
+def _check(x: Tensor, labels: Tensor) -> None:
+    if not x.is_floating_point() or labels.dtype not in (torch.int64, torch.int32):
+        raise RuntimeError(
+            f"Cross-entropy needs floating-point logits and int64 or int32 labels, not {x.dtype} "
+            f"and {labels.dtype}."
+        )
+    if x.ndim != 2 or labels.shape != x.shape[:1] or x.shape[1] == 0:
+        raise RuntimeError(
+            f"Cross-entropy needs logits of shape [rows, classes] and labels of shape [rows], not "
+            f"{list(x.shape)} and {list(labels.shape)}. Flatten any leading dimensions."
+        )
+
+
+def _reject_unknown(labels: Tensor, classes: int, padding: int) -> None:
+    unknown = labels[((labels < 0) | (labels >= classes)) & (labels != padding)]
+    if len(unknown):
+        raise IndexError(
+            f"Label {int(unknown[0])} is not one of the {classes} classes. If it marks rows to "
+            f"ignore, pass it as padding_idx, which is now {padding}."
+        )
+
+
+def _wide_dtype(x: Tensor) -> torch.dtype:
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def _empty_forward(
+    x: Tensor, labels: Tensor, smoothing: float, padding: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    _check(x, labels)
+    losses = x.new_empty(x.shape[0], dtype=_wide_dtype(x))
+    return losses, torch.empty_like(losses), torch.empty_like(losses)
+
+
+@operator(
+    "cross_entropy_forward(Tensor x, Tensor labels, float smoothing, int? padding)"
+    " -> (Tensor, Tensor, Tensor)",
+    fake=_empty_forward,
+)
+def forward(
+    x: Tensor, labels: Tensor, smoothing: float, padding: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's loss, peak and excess. The last two mean nothing where the label is `padding`."""
+    results = _empty_forward(x, labels, smoothing, padding)
+    if labels.is_cpu and padding is not None:
+        _reject_unknown(labels, x.shape[1], padding)
+    if use_kernels(x):
+        with fallback:
+            _kernels.forward(x.contiguous(), labels.contiguous(), *results, smoothing, padding)
+            return results
+    return _twin(x, labels, smoothing, padding)
+
+
+def _classify(labels: Tensor, classes: int, padding: int | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Labels that are safe to index with, which were so already, and which rows have a loss."""
+    safe = labels.clamp(0, classes - 1).long()
+    known = safe == labels
+    return safe[:, None], known, known if padding is None else labels != padding
+
+
+def _twin(
+    x: Tensor, labels: Tensor, smoothing: float, padding: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    safe, known, counted = _classify(labels, x.shape[1], padding)
+    x = x.to(_wide_dtype(x))
+    if torch.is_grad_enabled():  # or a NaN in an ignored row would reach its gradient
+        x = x if padding is None else x.where(counted[:, None], 0)
+    log_p = x.log_softmax(1)
+    losses = -log_p.gather(1, safe)[:, 0]
+    if smoothing:
+        losses = (1 - smoothing) * losses - smoothing * log_p.mean(1)
+    return losses.where(known, torch.nan).where(counted, 0), x.amax(1), -log_p.amax(1)
+
+
+def _empty_backward(grad: Tensor, x: Tensor, *others: object) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+@operator(
+    "cross_entropy_backward(Tensor grad, Tensor x, Tensor labels, Tensor peak, Tensor? excess,"
+    " float smoothing, int? padding) -> Tensor",
+    fake=_empty_backward,
+)
+def backward(
+    grad: Tensor,
+    x: Tensor,
+    labels: Tensor,
+    peak: Tensor,
+    excess: Tensor | None,
+    smoothing: float,
+    padding: int | None,
+) -> Tensor:
+    """The logits' gradient. With `excess` None, `peak` is the whole log-sum-exp."""
+    _check(x, labels)
+    if grad.shape != labels.shape or peak.shape != labels.shape:
+        raise RuntimeError(
+            f"The gradient and the log-sum-exp need one value for each of {len(x)} rows, but have "
+            f"shapes {list(grad.shape)} and {list(peak.shape)}."
+        )
+    if use_kernels(x):
+        dx = _empty_backward(grad, x)
+        with fallback:
+            inputs = x.contiguous(), labels.contiguous(), peak.contiguous()
+            _kernels.backward(grad, *inputs, excess, dx, smoothing, padding)
+            return dx
+    safe, known, counted = _classify(labels, x.shape[1], padding)
+    dx = x.to(_wide_dtype(x)).softmax(1)  # one pass, where using the statistics would take three
+    dx.scatter_add_(1, safe, dx.new_full(safe.shape, smoothing - 1))
+    if smoothing:
+        dx -= smoothing / x.shape[1]
+    dx *= grad.where(known, torch.nan)[:, None]
+    return dx.to(x.dtype).masked_fill_(~counted[:, None], 0).contiguous()

@@ -1,0 +1,189 @@
+"""Sigmoid focal loss over class logits, summed and divided by the number of positives.
+
+Backward computes the derivative afresh from the logits. Saving it instead would cost a pass over
+memory, and in float16 most of it would underflow before a loss scale could lift it.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from apexjit.ops.gradients import differentiable_backward, needs_graph, one_per_input
+from apexjit.ops.tracing import being_transformed, operator
+from apexjit.runtime import fallback, use_kernels
+from apexjit.runtime.lazy import LazyModule
+
+_kernels = LazyModule("apexjit.kernels.focal_loss")
+
+IGNORED = -2  # the label of a row with no loss; other negative labels mean background
+
+
+class Settings(NamedTuple):
+    real_classes: int  # the rest are padding
+    alpha: float
+    gamma: float
+    smoothing: float
+
+
+def settings(real_classes: int, alpha: float, gamma: float, smoothing: float) -> Settings:
+    return Settings(int(real_classes), float(alpha), float(gamma), float(smoothing))
+
+
+def focal_loss(x: Tensor, labels: Tensor, positives: Tensor, settings: Settings) -> Tensor:
+    """The differentiable entry point. Only `x` gets a gradient."""
+    if not is_compiling() and being_transformed():
+        return _twin(x, labels, positives, settings)
+    if needs_graph(x):
+        return FocalLoss.apply(x, labels, positives, settings)
+    return forward(x, labels, positives.detach(), *settings, False)[0]
+
+
+class FocalLoss(torch.autograd.Function):
+    """Subclasses may take other arguments, if `x` comes first."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, labels: Tensor, positives: Tensor, settings: Settings
+    ) -> Tensor:
+        return forward_and_save(ctx, x, labels, positives, settings)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, labels, positives = ctx.saved_tensors
+        if not torch.is_grad_enabled() or is_compiling():
+            return one_per_input(ctx, backward(x, labels, _factor(grad, positives), *ctx.settings))
+
+        def run(x: Tensor) -> Tensor:
+            return _twin(x, labels, positives, Settings(*ctx.settings))
+
+        return one_per_input(ctx, *differentiable_backward(run, [x], grad))
+
+
+def forward_and_save(
+    ctx: Any, x: Tensor, labels: Tensor, positives: Tensor, settings: Settings
+) -> Tensor:
+    ctx.settings = tuple(settings)
+    ctx.save_for_backward(x, labels, positives)
+    return forward(x, labels, positives, *settings, False)[0]
+
+
+def scale_derivative(grad: Tensor, derivative: Tensor, positives: Tensor) -> Tensor:
+    """The logits' gradient, from the derivative that `forward` gives."""
+    # With a dimension the factor stays float32, where a scalar would be rounded to 16 bits.
+    return torch.mul(derivative, _factor(grad, positives)[None], out=torch.empty_like(derivative))
+
+
+def _factor(grad: Tensor, positives: Tensor) -> Tensor:
+    return (grad.reshape(()).float() / positives.reshape(())).float()
+
+
+def _check(x: Tensor, labels: Tensor, positives: Tensor, real_classes: int) -> None:
+    if not x.is_floating_point() or labels.dtype not in (torch.int64, torch.int32):
+        raise RuntimeError(
+            f"Focal loss needs floating-point logits and int64 or int32 labels, not {x.dtype} and "
+            f"{labels.dtype}."
+        )
+    if x.ndim == 0 or labels.shape != x.shape[:-1]:
+        raise RuntimeError(
+            f"The logits have shape {list(x.shape)}, so the labels need {list(x.shape[:-1])}, not "
+            f"{list(labels.shape)}."
+        )
+    if not 0 < real_classes <= x.shape[-1]:
+        raise RuntimeError(
+            f"num_real_classes is {real_classes}, but must be from 1 to the {x.shape[-1]} classes "
+            "of the logits."
+        )
+    if positives.numel() != 1:
+        raise RuntimeError(f"The number of positives has shape {list(positives.shape)}. Sum it.")
+
+
+def _empty_forward(
+    x: Tensor, labels: Tensor, positives: Tensor, real_classes: int, *others: object
+) -> tuple[Tensor, Tensor | None]:
+    _check(x, labels, positives, real_classes)
+    return x.new_empty((), dtype=torch.float32), _empty_backward(x) if others[-1] else None
+
+
+@operator(
+    "focal_loss_forward(Tensor x, Tensor labels, Tensor positives, SymInt real_classes,"
+    " float alpha, float gamma, float smoothing, bool derivative) -> (Tensor, Tensor)",
+    fake=_empty_forward,
+)
+def forward(
+    x: Tensor,
+    labels: Tensor,
+    positives: Tensor,
+    real_classes: int,
+    alpha: float,
+    gamma: float,
+    smoothing: float,
+    derivative: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The loss, and if asked its derivative before the division."""
+    settings = Settings(real_classes, alpha, gamma, smoothing)
+    if use_kernels(x) and x.numel():
+        _check(x, labels, positives, real_classes)
+        dx = _empty_backward(x) if derivative else None
+        with fallback:
+            inputs = x.contiguous(), labels.contiguous()
+            sums = _kernels.focal_loss(*inputs, dx, None, True, IGNORED, *settings)
+            return sums.sum().div_(positives.reshape(())), dx
+    loss = _twin(x, labels, positives, settings)
+    return loss, _twin_derivative(x, labels, 1.0, settings) if derivative else None
+
+
+def _empty_backward(x: Tensor, *others: object) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+@operator(
+    "focal_loss_backward(Tensor x, Tensor labels, Tensor factor, SymInt real_classes, float alpha,"
+    " float gamma, float smoothing) -> Tensor",
+    fake=_empty_backward,
+)
+def backward(x: Tensor, labels: Tensor, factor: Tensor, *settings: Any) -> Tensor:
+    """The derivative of the summed loss, times `factor`."""
+    if use_kernels(x) and x.numel():
+        dx = _empty_backward(x)
+        with fallback:
+            inputs = x.contiguous(), labels.contiguous()
+            _kernels.focal_loss(*inputs, dx, factor, False, IGNORED, *settings)
+            return dx
+    return _twin_derivative(x, labels, factor, Settings(*settings))
+
+
+def _elements(x: Tensor, labels: Tensor, settings: Settings) -> tuple[Tensor, ...]:
+    """The logits, negated at the label's class; the sign for that; the weight; the entropy."""
+    x = x[..., : settings.real_classes].to(torch.promote_types(x.dtype, torch.float32))
+    labels = labels[..., None]
+    positive = labels == torch.arange(settings.real_classes, device=x.device)
+    z = torch.where(positive, -x, x).masked_fill_(labels == IGNORED, 0)
+    weight = torch.full_like(z, 1 - settings.alpha).masked_fill_(positive, settings.alpha)
+    log_p = F.logsigmoid(z)
+    weight = weight.masked_fill_(labels == IGNORED, 0) * (settings.gamma * log_p).exp_()
+    entropy = F.softplus(z, threshold=40)
+    if settings.smoothing:
+        entropy = entropy.sub(z, alpha=settings.smoothing / 2)
+    return z, positive, weight, entropy
+
+
+def _twin(x: Tensor, labels: Tensor, positives: Tensor, settings: Settings) -> Tensor:
+    _check(x, labels, positives, settings.real_classes)
+    _, _, weight, entropy = _elements(x, labels, settings)
+    return ((weight * entropy).sum() / positives.detach().reshape(())).float()
+
+
+def _twin_derivative(
+    x: Tensor, labels: Tensor, factor: Tensor | float, settings: Settings
+) -> Tensor:
+    z, positive, weight, entropy = _elements(x, labels, settings)
+    p = z.sigmoid_()
+    slope = (p - settings.smoothing / 2).addcmul_(1 - p, entropy, value=settings.gamma)
+    dx = x.new_zeros(x.shape)
+    dx[..., : settings.real_classes] = (
+        torch.where(positive, -slope, slope).mul_(weight).mul_(factor)
+    )
+    return dx

@@ -1,0 +1,229 @@
+"""Rotary position embedding, in four layouts.
+
+Each entry point checks its own layout and hands a `Rotation` to `rotate`. The map is linear, so its
+backward is the same operator, transposed, and can be differentiated any number of times.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from apexjit.ops.gradients import needs_graph, one_per_input
+from apexjit.ops.tracing import being_transformed, operator
+from apexjit.runtime import fallback, use_kernels
+from apexjit.runtime.lazy import LazyModule
+
+_kernels = LazyModule("apexjit.kernels.rope")
+
+
+class Rotation(NamedTuple):
+    table: Tensor  # cosines, or angles if there are no sines; for an image, those of its rows
+    sin: Tensor | None = None
+    across_cos: Tensor | None = None  # of an image's columns
+    across_sin: Tensor | None = None
+    starts: Tensor | None = None  # of packed sequences
+    image_width: int = 0
+    batch_major: bool = False  # store [steps, batch, ...] as [batch, steps, ...]
+
+
+def for_sequences(x: Tensor, table: Tensor, sin: Tensor | None, batch_major: bool) -> Rotation:
+    """For `x` of shape [steps, batch, heads, width]."""
+    _check_input(x, 4, "[sequence, batch, heads, width]")
+    _check_table(x, table, sin)
+    if table.shape[0] != x.shape[0]:
+        raise RuntimeError(
+            f"The table has {table.shape[0]} positions and the input {x.shape[0]}. Slice the table "
+            "to the input's positions."
+        )
+    return Rotation(table, sin, None, None, None, 0, bool(batch_major))
+
+
+def for_packed(x: Tensor, starts: Tensor, angles: Tensor) -> Rotation:
+    """For `x` of shape [tokens, heads, width], with a sequence between each two of `starts`."""
+    _check_input(x, 3, "[tokens, heads, width]")
+    _check_table(x, angles, None)
+    if starts.ndim != 1 or starts.shape[0] == 0 or starts.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(
+            "cu_seqlens must be an int32 or int64 vector of the sequences' starts and the last "
+            f"one's end, not {starts.dtype} of shape {list(starts.shape)}."
+        )
+    return Rotation(angles, None, None, None, starts, 0, False)
+
+
+def for_images(
+    x: Tensor, height: int, width: int, cos_h: Tensor, sin_h: Tensor, cos_w: Tensor, sin_w: Tensor
+) -> Rotation:
+    """For `x` of shape [batch, height * width, heads, channels]."""
+    _check_input(x, 4, "[batch, height * width, heads, channels]")
+    if x.shape[1] != height * width or x.shape[3] % 4:
+        raise RuntimeError(
+            f"The input has shape {list(x.shape)}, but needs {height} * {width} pixels in its second "
+            "dimension and a multiple of 4 channels in its last."
+        )
+    for cos, sin, side in (cos_h, sin_h, height), (cos_w, sin_w, width):
+        shape = cos.shape
+        if len(shape) != 4 or shape != (1, shape[1], 1, x.shape[3] // 2) or shape[1] < side:
+            raise RuntimeError(
+                f"A table has shape {list(shape)}, not [1, {side} or more, 1, {x.shape[3] // 2}]."
+            )
+        _check_pair(cos, sin)
+    return Rotation(cos_h, sin_h, cos_w, sin_w, None, width, False)
+
+
+def _check_input(x: Tensor, rank: int, layout: str) -> None:
+    if x.ndim != rank or not x.is_floating_point():
+        raise RuntimeError(
+            f"The input must be floating-point, of shape {layout}, not {x.dtype} {list(x.shape)}."
+        )
+
+
+def _check_table(x: Tensor, table: Tensor, sin: Tensor | None) -> None:
+    shape = table.shape
+    if len(shape) != 4 or shape[1] != 1 or shape[2] != 1 or shape[3] % 2 or shape[3] > x.shape[-1]:
+        raise RuntimeError(
+            f"The table has shape {list(shape)}, not [positions, 1, 1, channels] with an even "
+            f"number of channels up to the input's {x.shape[-1]}."
+        )
+    if sin is not None:
+        _check_pair(table, sin)
+    elif table.dtype not in (torch.float32, torch.float64):
+        raise RuntimeError(
+            f"The angles are {table.dtype}, which cannot tell far positions apart. Compute them in "
+            "float32."
+        )
+
+
+def _check_pair(cos: Tensor, sin: Tensor) -> None:
+    if cos.shape != sin.shape or not (cos.is_floating_point() and sin.is_floating_point()):
+        raise RuntimeError(
+            f"cos and sin must be floating-point and of one shape, not {cos.dtype} "
+            f"{list(cos.shape)} and {sin.dtype} {list(sin.shape)}."
+        )
+
+
+def _check_lengths(starts: Tensor, tokens: int, positions: int) -> None:
+    lengths = starts.diff()
+    if starts[0] < 0 or starts[-1] > tokens or (lengths < 0).any():
+        raise RuntimeError(f"cu_seqlens must rise from 0 to at most {tokens} tokens: {starts}.")
+    if (lengths > positions).any():
+        raise RuntimeError(
+            f"A sequence has {int(lengths.max())} tokens, but the table only {positions} positions. "
+            "Pass a longer table."
+        )
+
+
+def rotate(x: Tensor, rotation: Rotation, transposed: bool = False) -> Tensor:
+    """The differentiable entry point. The tables get no gradient."""
+    if not is_compiling() and being_transformed():
+        return _twin(x, rotation, transposed)
+    if needs_graph(x):
+        return Rotate.apply(x, rotation, transposed)
+    with torch.no_grad():
+        return forward(x, *rotation, transposed)
+
+
+class Rotate(torch.autograd.Function):
+    """Subclasses may take other arguments, if `x` comes first."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rotation: Rotation, transposed: bool) -> Tensor:
+        return forward_and_save(ctx, x, rotation, transposed)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *layout, transposed = ctx.settings
+        if torch.is_grad_enabled() and not is_compiling():
+            rotation = Rotation(*ctx.saved_tensors, *layout)
+            return one_per_input(ctx, rotate(grad, rotation, not transposed))
+        return one_per_input(ctx, forward(grad, *ctx.saved_tensors, *layout, not transposed))
+
+
+def forward_and_save(ctx: Any, x: Tensor, rotation: Rotation, transposed: bool = False) -> Tensor:
+    ctx.save_for_backward(*rotation[:5])
+    ctx.settings = rotation.image_width, rotation.batch_major, transposed
+    return forward(x, *rotation, transposed)
+
+
+def _empty_forward(x: Tensor, *arguments: Any) -> Tensor:
+    *_, batch_major, _ = arguments
+    if not batch_major:
+        return torch.empty_like(x, memory_format=torch.contiguous_format)
+    return torch.empty_permuted(x.shape, (1, 0, 2, 3), dtype=x.dtype, device=x.device)
+
+
+@operator(
+    "rope(Tensor x, Tensor table, Tensor? sin, Tensor? across_cos, Tensor? across_sin,"
+    " Tensor? starts, SymInt image_width, bool batch_major, bool transposed) -> Tensor",
+    fake=_empty_forward,
+)
+def forward(
+    x: Tensor,
+    table: Tensor,
+    sin: Tensor | None,
+    across_cos: Tensor | None,
+    across_sin: Tensor | None,
+    starts: Tensor | None,
+    image_width: int,
+    batch_major: bool,
+    transposed: bool,
+) -> Tensor:
+    """The bare pass, for `x` and the fields of its `Rotation`."""
+    if starts is not None and starts.is_cpu:
+        _check_lengths(starts, x.shape[0], table.shape[0])
+        starts = starts.to(x.device)
+    y = _empty_forward(x, batch_major, transposed)
+    tensors = table, sin, across_cos, across_sin, starts
+    rotation = Rotation(*tensors, image_width, batch_major)
+    if use_kernels(x) and x.numel() and table.numel():
+        with fallback:
+            source = _steps_first(x if x.stride(-1) == 1 else x.contiguous(), rotation)
+            packed = (None if tensor is None else tensor.contiguous() for tensor in tensors)
+            _kernels.rotate(source, _steps_first(y, rotation), *packed, image_width, transposed)
+            return y
+    return y.copy_(_twin(x, rotation, transposed))
+
+
+def _steps_first(x: Tensor, rotation: Rotation) -> Tensor:
+    """A view of any layout as [steps, batch, heads, width]."""
+    if rotation.starts is not None:
+        return x.unsqueeze(1)
+    return x if rotation.across_cos is None else x.transpose(0, 1)
+
+
+def _twin(x: Tensor, rotation: Rotation, transposed: bool) -> Tensor:
+    table, sin, across_cos, across_sin, starts, image_width, _ = rotation
+    if across_cos is not None:
+        pixel = torch.arange(x.shape[1], device=x.device)
+        down, across = pixel // image_width, pixel % image_width
+        first, second = x.tensor_split(2, -1)
+        return torch.cat(
+            [
+                _turn(first, table[:, down], sin[:, down], transposed),  # type: ignore[index]
+                _turn(second, across_cos[:, across], across_sin[:, across], transposed),  # type: ignore[index]
+            ],
+            -1,
+        )
+    if starts is None:
+        return _turn(x, table, sin, transposed)
+    if not len(table):
+        return x.clone()
+    token, starts = torch.arange(len(x), device=x.device), starts.to(x.device, torch.int64)
+    position = token - starts[torch.searchsorted(starts.contiguous(), token, right=True) - 1]
+    placed = (position >= 0) & (position < len(table)) & (token < starts[-1])
+    turned = _turn(x, table[position * placed, 0], None, transposed)
+    return turned.where(placed[:, None, None], x)
+
+
+def _turn(x: Tensor, table: Tensor, sin: Tensor | None, transposed: bool) -> Tensor:
+    wide, half = torch.promote_types(x.dtype, torch.float32), table.shape[-1] // 2
+    table = table.detach().to(torch.promote_types(wide, table.dtype))
+    cos, sin = (table.cos(), table.sin()) if sin is None else (table, sin.detach())
+    cos1, cos2 = cos.to(wide).tensor_split(2, -1)
+    sin1, sin2 = sin.to(wide).tensor_split(2, -1)
+    if transposed:
+        sin1, sin2 = -sin2, -sin1
+    x1, x2 = x[..., : 2 * half].to(wide).tensor_split(2, -1)
+    y1, y2 = torch.addcmul(x1 * cos1, x2, -sin1), torch.addcmul(x2 * cos2, x1, sin2)
+    return torch.cat([y1.to(x.dtype), y2.to(x.dtype), x[..., 2 * half :]], -1)

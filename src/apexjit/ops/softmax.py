@@ -1,0 +1,161 @@
+"""The softmax of attention scores: scaled, and plain, masked or causal.
+
+`softmax` is the differentiable entry point. `forward` and `backward` are the bare passes.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from apexjit.ops.gradients import needs_graph, one_per_input
+from apexjit.ops.tracing import being_transformed, operator
+from apexjit.runtime import fallback, use_kernels
+from apexjit.runtime.lazy import LazyModule
+
+_kernels = LazyModule("apexjit.kernels.softmax")
+
+MASKED_SCORE = -10000.0
+
+
+def softmax(x: Tensor, mask: Tensor | None, scale: float, causal: bool = False) -> Tensor:
+    """The softmax of `x * scale` over the last dimension, with true in `mask` hiding a score."""
+    if not is_compiling() and being_transformed():
+        return twin(x, mask, float(scale), causal)
+    if needs_graph(x):
+        return Softmax.apply(x, mask, scale, causal)
+    return forward(x, mask, float(scale), causal)
+
+
+def twin(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+    """The softmax in torch's own differentiable operators."""
+    _check(x, mask, causal)
+    scores = x.to(torch.promote_types(x.dtype, torch.float32)) * scale
+    if causal:
+        return hide_future(scores).softmax(-1).to(x.dtype).tril()
+    if mask is None:
+        return scores.softmax(-1).to(x.dtype)
+    mask = mask.bool()
+    y = scores.masked_fill(mask, MASKED_SCORE).softmax(-1).to(x.dtype)
+    return y * ~mask.all(-1, keepdim=True)
+
+
+def hide_future(scores: Tensor) -> Tensor:
+    """Set each query's later keys to -inf. The queries are the last of the keys, as in decoding."""
+    queries, keys = scores.shape[-2:]
+    if queries > keys:
+        raise RuntimeError(
+            f"Causal attention has {queries} queries but only {keys} keys. Use a padding mask."
+        )
+    future = torch.ones(queries, keys, dtype=torch.bool, device=scores.device)
+    return scores.masked_fill(future.triu_(keys - queries + 1), -torch.inf)
+
+
+def apex_rows_per_block(keys: int) -> int:
+    """How many rows Apex's kernels take at once. Callers fuse only where this divides theirs."""
+    for longest in 1, 2, 4, 8, 16:
+        if keys <= longest:
+            return 256 // longest
+    return 8 if keys <= 128 else 4
+
+
+class Softmax(torch.autograd.Function):
+    """Subclasses may take other arguments, if `x` comes first."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+        return forward_and_save(ctx, x, mask, scale, causal)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # The saved output carries a graph, so the twin's second derivatives are right.
+        run = _twin_backward if torch.is_grad_enabled() and not is_compiling() else backward
+        return one_per_input(ctx, run(grad, *ctx.saved_tensors, ctx.scale, ctx.causal))
+
+
+def forward_and_save(
+    ctx: Any, x: Tensor, mask: Tensor | None, scale: float, causal: bool
+) -> Tensor:
+    ctx.scale, ctx.causal = float(scale), causal
+    y = forward(x, mask, float(scale), causal)
+    ctx.save_for_backward(y)
+    return y
+
+
+def _check(x: Tensor, mask: Tensor | None, causal: bool) -> None:
+    shape = x.shape
+    if not x.is_floating_point():
+        raise RuntimeError(f"Softmax needs floating-point scores, not {x.dtype}. Use `.float()`.")
+    if len(shape) < 2 or (causal and shape[-1] != shape[-2]):
+        need = "as many queries as keys" if causal else "a dimension of queries and one of keys"
+        raise RuntimeError(f"The scores have shape {list(shape)}, but must end in {need}.")
+    if mask is None:
+        return
+    if mask.dtype not in (torch.bool, torch.uint8):
+        raise RuntimeError(
+            f"The mask is {mask.dtype}, but must be bool or uint8, and true where a score is "
+            "hidden. Pass `mask != 0`."
+        )
+    if (
+        len(shape) != 4
+        or mask.ndim not in (2, 4)  # in three, the first could mean batches or heads
+        or mask.shape[-1] != shape[-1]
+        or any(m != 1 and m != n for m, n in zip(mask.shape, shape[-mask.ndim :], strict=True))
+    ):
+        raise RuntimeError(
+            f"A mask of shape {list(mask.shape)} does not fit scores of shape {list(shape)}. Scores "
+            "are [batch, heads, queries, keys], and so is a mask, with 1 for any size but keys."
+        )
+
+
+def _empty_forward(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+    _check(x, mask, causal)
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+@operator(
+    "softmax_forward(Tensor x, Tensor? mask, float scale, bool causal) -> Tensor",
+    fake=_empty_forward,
+)
+def forward(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+    if use_kernels(x) and x.numel():
+        y = _empty_forward(x, mask, scale, causal)
+        with fallback:
+            _kernels.forward(x.contiguous(), _as_bytes(mask, x), y, scale, MASKED_SCORE, causal)
+            return y
+    return twin(x, mask, scale, causal).contiguous()
+
+
+def _empty_backward(grad: Tensor, y: Tensor, scale: float, causal: bool) -> Tensor:
+    return torch.empty_like(y, memory_format=torch.contiguous_format)
+
+
+@operator(
+    "softmax_backward(Tensor grad, Tensor y, float scale, bool causal) -> Tensor",
+    fake=_empty_backward,
+)
+def backward(grad: Tensor, y: Tensor, scale: float, causal: bool) -> Tensor:
+    _check(y, None, causal)
+    if grad.shape != y.shape or grad.dtype != y.dtype:
+        raise RuntimeError(
+            f"The gradient is {grad.dtype} {list(grad.shape)}, but must be like the softmax's "
+            f"output, {y.dtype} {list(y.shape)}."
+        )
+    if use_kernels(y) and y.numel():
+        dx = _empty_backward(grad, y, scale, causal)
+        with fallback:
+            _kernels.backward(grad.contiguous(), y.contiguous(), dx, scale, causal)
+            return dx
+    return _twin_backward(grad, y, scale, causal).contiguous()
+
+
+def _twin_backward(grad: Tensor, y: Tensor, scale: float, causal: bool) -> Tensor:
+    dx = torch._softmax_backward_data(grad.tril() if causal else grad, y, -1, y.dtype).mul_(scale)
+    return dx.tril_() if causal else dx
+
+
+def _as_bytes(mask: Tensor | None, x: Tensor) -> Tensor | None:
+    if mask is None:
+        return None
+    return (mask if mask.stride(-1) == 1 else mask.contiguous()).view(torch.uint8).expand_as(x)
