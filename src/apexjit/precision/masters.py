@@ -1,0 +1,191 @@
+"""Float32 masters that stand in an optimizer for a model's 16-bit parameters."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from operator import attrgetter
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.optim import Optimizer
+
+from apexjit.ops.mirror import Mirror, reconciled
+from apexjit.precision import HALF_DTYPES
+
+_requires_grad = attrgetter("requires_grad")
+_in_use: "WeakSet[MasterWeights]" = WeakSet()
+
+
+class MasterWeights:
+    """Puts a master in `param_groups` in place of each trainable 16-bit parameter.
+
+    `originals` has, by `id`, the values that parameters had before they were rounded. If not
+    `enabled`, it only keeps the list of the optimizer's parameters.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        *,
+        enabled: bool = True,
+        originals: Mapping[int, Tensor] | None = None,
+    ) -> None:
+        self.optimizer, self.enabled = optimizer, enabled
+        self.halves: list[Tensor] = []
+        self.masters: list[Tensor] = []  # aligned with `halves`
+        self.direct: list[Tensor] = []  # those that the optimizer updates as they are
+        self.model_groups: list[list[Tensor]] = []  # `param_groups` as the model knows them
+        self._frozen: list[Tensor] = []
+        self._mirrors: list[Mirror] = []
+        self._places: dict[int, tuple[Mirror, int]] = {}
+        self._regroup(originals or {})
+        _in_use.add(self)
+
+    def refresh(self) -> None:
+        """Follow parameters that were added, removed, thawed, moved or laid out anew."""
+        if self._addresses != (addresses := list(map(Tensor.data_ptr, self.halves))):
+            self._follow_moves()
+            self._addresses: list[int] = addresses
+        if self._members != self._current_members() or any(map(_requires_grad, self._frozen)):
+            self.adopt()
+            self.publish()
+            self._regroup({})
+
+    def adopt(self) -> None:
+        """Let whatever was written to the model's weights replace their masters."""
+        for mirror in self._mirrors:
+            mirror.adopt()
+
+    def publish(self) -> None:
+        """Round the masters into the model's weights."""
+        for mirror in self._mirrors:
+            mirror.publish()
+
+    def round(self) -> None:
+        """Drop the precision that the model's weights lack."""
+        self.adopt()
+        for half, master in zip(self.halves, self.masters, strict=True):
+            master.detach().copy_(master.detach().to(half.dtype))
+
+    def drop_gradients(self) -> None:
+        for master in self.masters:
+            master.grad = None
+
+    def by_group(self) -> tuple[list[list[Tensor]], list[list[Tensor]], list[list[Tensor]]]:
+        """The halves, their masters and the other parameters, each as a list for every group."""
+        rows = [
+            list(zip(sources, group["params"], strict=True))
+            for sources, group in zip(self.model_groups, self.optimizer.param_groups, strict=True)
+        ]
+        return (
+            [[source for source, p in row if source is not p] for row in rows],
+            [[p for source, p in row if source is not p] for row in rows],
+            [[p for source, p in row if source is p] for row in rows],
+        )
+
+    def check_new(self, params: Iterable[Tensor]) -> None:
+        """torch's test for a parameter in two groups cannot see one that a master has replaced."""
+        if any(id(param) in self._places for param in params):
+            raise ValueError("some parameters appear in more than one parameter group")
+
+    def _current_members(self) -> list[list[int]]:
+        return [list(map(id, group["params"])) for group in self.optimizer.param_groups]
+
+    def _regroup(self, originals: Mapping[int, Tensor]) -> None:
+        master_of = dict(zip(map(id, self.halves), self.masters, strict=True))
+        half_of = dict(zip(map(id, self.masters), self.halves, strict=True))
+        pairs: dict[Tensor, Tensor] = {}
+        direct: dict[Tensor, None] = {}
+        self.model_groups = []
+        for group in self.optimizer.param_groups:
+            self.model_groups.append([half_of.get(id(p), p) for p in group["params"]])
+            for i, param in enumerate(self.model_groups[-1]):
+                if (
+                    id(param) not in master_of
+                    and self._lacks_precision(param)
+                    and param.requires_grad
+                ):
+                    master_of[id(param)] = self._new_master(param, originals.get(id(param)))
+                if id(param) in master_of:
+                    group["params"][i] = pairs[param] = master_of[id(param)]
+                else:
+                    direct[param] = None
+        self.halves, self.masters, self.direct = list(pairs), list(pairs.values()), list(direct)
+        self._frozen = list(filter(self._lacks_precision, direct))
+        self._members = self._current_members()
+        self._build_mirrors()
+
+    def _lacks_precision(self, param: Tensor) -> bool:
+        return self.enabled and param.dtype in HALF_DTYPES
+
+    def _new_master(self, half: Tensor, original: Tensor | None) -> Tensor:
+        master = Parameter(_like(half, half if original is None else original))
+        if half in self.optimizer.state:
+            state = self.optimizer.state.pop(half)
+            self.optimizer.state[master] = {key: _widened(value) for key, value in state.items()}
+        return master
+
+    def _follow_moves(self) -> None:
+        moved = False
+        for half, master in zip(self.halves, self.masters, strict=True):
+            if half.dtype not in HALF_DTYPES:
+                raise RuntimeError(
+                    f"A parameter of shape {list(half.shape)} became {half.dtype} after it was "
+                    "given a master weight. Cast a copy of the model instead, or cast it back."
+                )
+            if not _fits(half, master) or half.stride() != master.stride():
+                values = master if half.shape == master.shape else half
+                master.grad, master.data, moved = None, _like(half, values), True
+        if moved:
+            self._build_mirrors()
+
+    def _build_mirrors(self) -> None:
+        by_device = defaultdict(list)
+        for pair in zip(self.halves, self.masters, strict=True):
+            by_device[pair[0].device].append(pair)
+        self._mirrors = [Mirror(*zip(*pairs, strict=True)) for pairs in by_device.values()]
+        self._places = {
+            id(half): (mirror, i)
+            for mirror in self._mirrors
+            for i, half in enumerate(mirror.halves)
+        }
+        self._addresses = list(map(Tensor.data_ptr, self.halves))
+
+
+def full_precision(half: Tensor) -> Tensor:
+    """A float32 copy of a 16-bit tensor, with its master's extra bits if it has one."""
+    for mirror, i in _places_of(half):
+        master = mirror.masters[i].detach()
+        if _fits(half, master):
+            return mirror.read(i)
+        if half.shape == master.shape:  # as after `model.cpu()`
+            return reconciled(half.detach(), master.to(half.device))
+    return half.detach().float()
+
+
+def set_masters(half: Tensor, values: Tensor) -> None:
+    """Give any masters of a 16-bit tensor the values that are being loaded into it."""
+    for mirror, i in _places_of(half):
+        master = mirror.masters[i].detach()
+        if _fits(half, master):
+            mirror.write(i, values.detach())
+        elif half.shape == master.shape:
+            master.copy_(values.detach())
+
+
+def _places_of(half: Tensor) -> list[tuple[Mirror, int]]:
+    return [place for weights in _in_use if (place := weights._places.get(id(half)))]
+
+
+def _fits(half: Tensor, master: Tensor) -> bool:
+    return half.device == master.device and half.shape == master.shape
+
+
+def _like(half: Tensor, values: Tensor) -> Tensor:
+    return torch.empty_like(half, dtype=torch.float32).copy_(values.detach())
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_DTYPES else value
