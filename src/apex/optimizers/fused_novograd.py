@@ -82,8 +82,8 @@ class FusedNovoGrad(FusedOptimizer):
             novograd(
                 part.grads,
                 part.weights,
-                *part.buffers,
-                norms=norms,
+                part.buffers[0],
+                norms,
                 lr=group["lr"],
                 moments=self._moments(group, group["grad_averaging"]),
                 weight_decay=group["weight_decay"],

@@ -1,7 +1,7 @@
 from typing import Any
 
 from torch import Tensor
-from torch.optim.optimizer import ParamsT, required  # type: ignore[attr-defined]
+from torch.optim.optimizer import ParamsT, required
 
 import amp_C
 from apexjit.ops.lists import Scalar
@@ -39,7 +39,7 @@ class FusedSGD(FusedOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float | Tensor = required,
+        lr: Any = required,
         momentum: float = 0,
         dampening: float = 0,
         weight_decay: float = 0,

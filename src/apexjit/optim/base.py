@@ -50,6 +50,7 @@ class FusedOptimizer(Optimizer):
     _OTHER_STATE: ClassVar[tuple[str, ...]] = ()  # keys of any other tensors in it
     _WIDE_STATE: ClassVar[bool] = True  # float32 even for a 16-bit parameter without a master
     _COUNTS_STEPS: ClassVar[bool] = True  # in group["step"]
+    _WRITES_GRADS: ClassVar[bool] = False
     _SKIPS_OVERFLOW: ClassVar[bool] = False  # even without a GradScaler
 
     capturable = False  # whether learning rates and step counts are tensors on the device
@@ -107,6 +108,8 @@ class FusedOptimizer(Optimizer):
                 return
             scaling = scaling._replace(overflow=None)
         self._read_state(cohorts)
+        for cohort in cohorts:
+            cohort.check(writes_grads=self._WRITES_GRADS or scaling.unscales)
         if self._COUNTS_STEPS:
             self._count_step(self.param_groups, scaling.overflow)
         for cohort in cohorts:
@@ -259,7 +262,7 @@ class FusedOptimizer(Optimizer):
 
         Checkpoints of NVIDIA's Apex load too, and those of the matching torch optimizer.
         """
-        with self.register_load_state_dict_pre_hook(type(self)._prepare_load):
+        with self.register_load_state_dict_pre_hook(lambda _, saved: self._prepare_load(saved)):
             super().load_state_dict(state_dict)
 
     def _prepare_load(self, saved: dict[str, Any]) -> dict[str, Any]:

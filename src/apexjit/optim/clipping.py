@@ -9,6 +9,7 @@ from torch import Tensor
 from apexjit.ops import lists
 from apexjit.ops.lists import Scalar, Tensors
 from apexjit.optim.cohort import are_tensors, gradients
+from apexjit.runtime.operands import Operand
 
 
 def total_norm(groups: Sequence[Tensors], factor: Scalar | None = None) -> Tensor:
@@ -25,6 +26,7 @@ def clip_by_total_norm(
         grads = list(compress(grads, are_tensors(grads)))
     if not grads:
         return torch.tensor(0.0)
+    grads = Operand(grads, "the gradients")
     norm = total_norm([grads])
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(

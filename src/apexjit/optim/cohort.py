@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from apexjit.ops.optimizers.updates import Weights
+from apexjit.runtime.operands import Operand, operands
+from apexjit.runtime.plan import plan_for
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -50,7 +52,11 @@ class Cohort:
     def of(cls, group: Group, grads: list[Any], first_place: int) -> "Cohort":
         params = group["params"]
         cohort = cls(group, range(first_place, first_place + len(params)), params, grads)
-        return cohort if all(are_tensors(grads)) else cohort.select(list(are_tensors(grads)))
+        if not all(are_tensors(grads)):
+            cohort = cohort.select(list(are_tensors(grads)))
+        cohort.grads = Operand(cohort.grads, "a group's gradients")
+        cohort.params = Operand(cohort.params, "a group's parameters")
+        return cohort
 
     @property
     def weights(self) -> Weights:
@@ -59,7 +65,7 @@ class Cohort:
     def read_state(self, keys: Sequence[str], master_weights: bool) -> bool:
         """Fill `buffers` and `masters`, unless some parameter's state is incomplete."""
         try:
-            self.buffers = [list(map(itemgetter(key), self.states)) for key in keys]
+            self.buffers = [Operand(map(itemgetter(key), self.states), key) for key in keys]
         except KeyError:
             return False
         if not master_weights:
@@ -67,8 +73,13 @@ class Cohort:
         # A parameter that needs no master stands in for its own.
         masters = list(map(dict.get, self.states, repeat(MASTER), self.params))
         alone = list(compress(self.params, map(is_, masters, self.params)))
-        self.masters = masters if len(alone) < len(masters) else None
+        self.masters = Operand(masters, MASTER) if len(alone) < len(masters) else None
         return HALF.isdisjoint(map(_dtype, alone))
+
+    def check(self, writes_grads: bool) -> None:
+        """Raise now whatever the update would raise about these tensors."""
+        lists = operands([self.grads, self.params, self.masters, *self.buffers])
+        plan_for(lists, writes=range(0 if writes_grads else 1, len(lists)))
 
     def are_half(self) -> list[bool]:
         return list(map(HALF.__contains__, map(_dtype, self.params)))
@@ -77,9 +88,16 @@ class Cohort:
         def pick(values: Iterable[Any]) -> list[Any]:
             return list(compress(values, chosen))
 
-        columns = map(pick, (self.places, self.params, self.grads, self.states, self.fresh))
-        masters = None if self.masters is None else pick(self.masters)
-        return Cohort(self.group, *columns, list(map(pick, self.buffers)), masters)
+        return Cohort(
+            self.group,
+            pick(self.places),
+            pick(self.params),
+            pick(self.grads),
+            pick(self.states),
+            pick(self.fresh),
+            list(map(pick, self.buffers)),
+            None if self.masters is None else pick(self.masters),
+        )
 
     def split(self, labels: Sequence[Hashable]) -> dict[Any, "Cohort"]:
         """A cohort for each distinct label, given one label for each parameter."""
@@ -91,9 +109,11 @@ class Cohort:
 
 def attach_states(cohorts: Sequence[Cohort], state: dict[Tensor, State]) -> None:
     """Hashing a tensor runs Python code, so first try the usual case: state in parameter order."""
-    params = list(chain.from_iterable(cohort.params for cohort in cohorts))
-    in_order = len(state) == len(params) and all(map(is_, state, params))
-    states = list(state.values() if in_order else map(state.setdefault, params, iter(dict, None)))
+    params = [cohort.params for cohort in cohorts]
+    if len(state) == sum(map(len, params)) and all(map(is_, state, chain(*params))):
+        states = list(state.values())
+    else:
+        states = list(map(state.setdefault, chain(*params), iter(dict, None)))
     start = 0
     for cohort in cohorts:
         cohort.states = states[start : (start := start + len(cohort.params))]

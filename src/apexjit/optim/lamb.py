@@ -28,6 +28,7 @@ def lamb_defaults(
 
 class LambBase(FusedOptimizer):
     _STATE = ("exp_avg", "exp_avg_sq")
+    _WRITES_GRADS = True
 
     adam_w_mode: int
     use_nvlamb: bool

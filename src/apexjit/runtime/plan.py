@@ -1,4 +1,4 @@
-"""What the walker works out once about lists of tensors, and how it knows that this still holds."""
+"""What the walker works out once about lists of tensors: their faults, groups and chunks."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from apexjit.runtime.backend import has_own_memory
+from apexjit.runtime.operands import Operand
 from apexjit.runtime.tables import Queue, upload
 
 Lists = Sequence[Sequence[Tensor] | None]
@@ -18,9 +18,7 @@ CHUNK = 2048  # elements for one program
 VECTOR = 8  # elements in a 16-byte load of the narrowest dtype
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _MAX_REMEMBERED = 8
-
-# Compares the type, device, dtype, shape and strides of many tensors in one native loop.
-TensorGuards = torch._C._dynamo.guards.TensorGuards
+_MAX_PLANS = 1024
 
 
 class Launch(NamedTuple):
@@ -107,13 +105,21 @@ class Plan:
         self.length = len(lead)
         self.devices = list(dict.fromkeys(t.device for t in lead)) or [torch.device("cpu")]
         self.wide = reduce(torch.promote_types, (g.wide for g in self.groups), torch.float32)
-        self._guards = [
-            (i, TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check)
-            for i, tensors in present.items()
-        ]
 
-    def fits(self, lists: Lists) -> bool:
-        return all(check(*lists[i] or ()) for i, check in self._guards)
+
+_plans: dict[tuple[object, ...], Plan] = {}
+
+
+def plan_for(
+    lists: Sequence[Operand | None], writes: Collection[int], raw: Collection[int] = ()
+) -> Plan:
+    """Raises if the lists do not go together."""
+    key = (*[None if tensors is None else tensors.layout for tensors in lists], *writes, None, *raw)
+    if (plan := _plans.get(key)) is None:
+        if len(_plans) >= _MAX_PLANS:
+            _plans.clear()
+        plan = _plans[key] = Plan(lists, writes, raw)
+    return plan
 
 
 def _check_lists(
@@ -128,11 +134,7 @@ def _check_lists(
                 raise RuntimeError(f"Entry {position} of tensor list {i} {problem}.")
 
 
-def _problem(tensor: object, written: bool, any_dtype: bool) -> str | None:
-    if not isinstance(tensor, Tensor) or not has_own_memory(tensor):
-        return f"is a {type(tensor).__name__}; pass a plain tensor"
-    if tensor.layout is not torch.strided:
-        return f"has layout {tensor.layout}; convert it with `.to_dense()`"
+def _problem(tensor: Tensor, written: bool, any_dtype: bool) -> str | None:
     if tensor.dtype not in FLOATS and not any_dtype:
         return f"has dtype {tensor.dtype}; use float16, bfloat16, float32 or float64"
     if written and tensor.numel() and (0 in strides_that_matter(tensor)):

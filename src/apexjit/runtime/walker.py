@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, Literal, NamedTuple
 
@@ -12,14 +12,14 @@ from torch import Tensor
 from apexjit.runtime import batches
 from apexjit.runtime.backend import KernelError, fallback, use_kernels
 from apexjit.runtime.lazy import LazyModule
-from apexjit.runtime.plan import Group, Launch, Lists, Plan
-from apexjit.runtime.tables import address_table, current_queue
+from apexjit.runtime.operands import Operand, operands
+from apexjit.runtime.plan import Group, Launch, Lists, Plan, plan_for
+from apexjit.runtime.tables import current_queue
 
 Constants = dict[str, object]
 
 _chunks = LazyModule("apexjit.runtime.chunks")
-_MAX_KINDS_OF_LIST = 256
-_MAX_PLANS_OF_A_KIND = 4
+_NUMBERS = (float, int, type(None))
 
 
 class PerTensor(NamedTuple):
@@ -42,7 +42,8 @@ class ListOp:
     any float dtype, strides and device; those of equal shape pair up by index, others by place in
     memory. A scalar is a float, an int, None, a one-element tensor, a `PerTensor` or a `Flag`.
     If `skip`, a one-element tensor, is not zero, nothing is written and reductions are zero.
-    Everything is checked before anything is written, and kernels never wait for the host.
+    Everything is checked before anything is written, and kernels never wait for the host. A list
+    that serves several calls in a row is checked only once if it is made an `Operand`.
 
     The kernel takes `(chunks, skip, *tables, *scalars, [partials], VECTORIZED, **CONSTANTS)` and
     uses `apexjit.runtime.chunks`. The twin takes `(batch, *lists, *scalars, **CONSTANTS)`, with the
@@ -59,7 +60,6 @@ class ListOp:
     raw: Collection[int] = ()  # lists of any dtype, which the twin gets as they are
     reductions: int = 0
     combine: Literal["sum", "amax"] = "sum"
-    _plans: dict[tuple[object, ...], list[Plan]] = field(default_factory=dict, repr=False)
 
     def __call__(
         self, lists: Lists, *scalars: object, skip: Tensor | None = None, **constants: object
@@ -67,20 +67,9 @@ class ListOp:
         walk = torch.compiler.disable(self._walk) if torch.compiler.is_compiling() else self._walk
         return walk(lists, (skip, *scalars), constants)
 
-    def _plan(self, lists: Lists) -> Plan:
-        kind = tuple(map(_summary, lists))
-        plans = self._plans.get(kind, [])
-        for plan in plans:
-            if plan.fits(lists):
-                return plan
-        plan = Plan(lists, self.writes, self.raw)
-        if len(self._plans) >= _MAX_KINDS_OF_LIST:
-            self._plans = {}
-        self._plans[kind] = [plan, *plans][:_MAX_PLANS_OF_A_KIND]
-        return plan
-
     def _walk(self, lists: Lists, scalars: Sequence[object], constants: Constants) -> Tensor | None:
-        plan = self._plan(lists)
+        lists = operands(lists)
+        plan = plan_for(lists, self.writes, self.raw)
         if plan.restrided:
             with _dense_copies(lists, plan, self.writes) as dense:
                 return self._walk(dense, scalars, constants)
@@ -89,12 +78,13 @@ class ListOp:
             for device in (plan.devices if self.reductions else ())
         }
         # Moving every scalar first checks them all before anything is written.
-        local = {
-            device: [_move(s, device, plan.length) for s in scalars] for device in plan.devices
+        local: dict[torch.device, list[Any]] = {
+            device: [s if type(s) in _NUMBERS else _move(s, device, plan.length) for s in scalars]
+            for device in plan.devices
         }
         for group in plan.groups:
             self._run(group, lists, local[group.device], constants, results.get(group.device))
-        for copies in local.values():
+        for copies in local.values() if Flag in map(type, scalars) else ():
             for scalar, copy in zip(scalars, copies, strict=True):
                 if isinstance(scalar, Flag) and scalar.tensor is not copy:
                     scalar.tensor.masked_fill_(copy.to(scalar.tensor.device) != 0, 1)
@@ -103,7 +93,7 @@ class ListOp:
     def _run(
         self,
         group: Group,
-        lists: Lists,
+        lists: Sequence[Operand | None],
         scalars: Sequence[Any],
         constants: Constants,
         results: Tensor | None,
@@ -118,10 +108,10 @@ class ListOp:
             if tensors is None or dtype is None:
                 arguments.append(None)
             else:
-                table = address_table(tuple(map(Tensor.data_ptr, tensors)), dtype, queue)
+                table = tensors.table(dtype, queue)
                 arguments.append(table.pointers)
                 misaligned |= table.misaligned
-        skip, *others = (s.values if type(s) is PerTensor else s for s in scalars)
+        skip, *others = [s.values if type(s) is PerTensor else s for s in scalars]
         for launch in group.launches(queue, misaligned):
             with fallback:
                 self._run_kernel(launch, (skip, *arguments, *others), constants, results)
@@ -172,13 +162,6 @@ class ListOp:
             if results is not None:
                 index = torch.tensor([batch.positions] * self.reductions, device=group.device)
                 results.scatter_reduce_(1, index, torch.stack(shares).to(results), self.combine)
-
-
-def _summary(tensors: Sequence[Tensor] | None) -> object:
-    """A cheap key that narrows down which plans to try."""
-    if not tensors or not isinstance(tensors[0], Tensor):
-        return tensors is None
-    return len(tensors), tensors[0].dtype, tensors[0].shape
 
 
 def _move(scalar: object, device: torch.device, length: int) -> Any:
