@@ -132,8 +132,9 @@ def defined_in(module: str, files: dict[str, list[Path]]) -> Iterator[str]:
                 yield node.id
             elif isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
                 origin = f"{package}.{node.module}" if node.level else node.module or ""
-                if origin != module:
-                    yield from defined_in(origin, files)
+                # `*` skips private names, but torch copies those of its compiled core by hand.
+                names = defined_in(origin, files) if origin != module else ()
+                yield from (n for n in names if n[0] != "_" or origin.startswith("torch._C"))
             elif isinstance(node, ast.alias):
                 yield node.asname or node.name
             else:

@@ -20,7 +20,7 @@ _ELF_MAGIC = b"\x7fELF"
 @json_option
 @python_option
 def explain(file: str, as_json: bool, python: str | None) -> None:
-    """Name the cause in a log, a traceback or a compiled module.
+    """Name the cause in a log or a compiled module.
 
     FILE is standard input by default. A compiled module (.so) is checked against the
     environment of --python; a log is read by itself.

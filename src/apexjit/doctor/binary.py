@@ -59,12 +59,12 @@ def _problems(module: Module, environment: Environment, facts: Facts) -> Iterato
     machine = elf.machine_of(python.executable) or module.machine
     if module.machine != machine:
         values = {"built_for": module.machine, "running": machine}
-        yield Verdict("built-for-other-python", {**values}), f"ELF machine: {module.machine}"
+        yield Verdict("built-for-other-python", values), f"ELF machine: {module.machine}"
         return
     tag = re.search(r"\.cpython-(\d)(\d+)\w*-", module.path.name)
     if tag and not python.extension_suffix.startswith(tag[0]):
         values = {"built_for": f"Python {tag[1]}.{tag[2]}", "running": f"Python {python.version}"}
-        yield Verdict("built-for-other-python", {**values}), module.path.name
+        yield Verdict("built-for-other-python", values), module.path.name
     if not environment.torch and any(map(_TORCH_LIBRARY.match, module.needed)):
         yield Verdict("torch-missing", {"executable": python.executable}), "the module links torch"
         return

@@ -31,7 +31,9 @@ def finding(
     """`values` add to what the facts give, or replace it; None counts as unknown."""
     entry = catalogue()[cause]
     merged = {**_values_from(facts), **values}
-    known = {name: value for name, value in merged.items() if value not in (None, False)}
+    known = {
+        name: value for name, value in merged.items() if value is not None and value is not False
+    }
     return Finding(
         cause=cause,
         severity=severity,
@@ -47,7 +49,7 @@ def shared_fixes(group: str) -> list[dict[str, Any]]:
 
 def _fixes(rows: Sequence[dict[str, Any]], values: Values) -> Iterator[Fix]:
     for row in rows:
-        if ("if" in row and row["if"] not in values) or row.get("unless") in values:
+        if not values.keys() >= set(row.get("if", "").split()) or row.get("unless") in values:
             continue
         if "use" in row:
             yield from _fixes(shared_fixes(row["use"]), values)
@@ -71,6 +73,7 @@ def _values_from(facts: Facts) -> Values:
     values: dict[str, object] = {
         "python": facts.python and releases.series(facts.python),
         "torch": facts.torch,
+        "old_torch": facts.torch is not None and facts.torch.release < (2, 4),
         "torch_cuda": facts.torch_cuda,
         "nvcc": facts.nvcc,
         "cuda_home": facts.cuda_home,
@@ -87,15 +90,18 @@ def _values_from(facts: Facts) -> Values:
             "toolkit_requirement": cuda.major >= 13
             and f"cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]=={cuda}.*",
         }
-    if facts.nvcc and (torches := releases.torches_built_for(facts.nvcc)):
-        # The one nearest to the installed torch changes least.
+    built = releases.torches_built_for(facts.nvcc) if facts.nvcc else ()
+    torches = [torch for torch in built if releases.has_wheel_for(torch, facts.python)]
+    if facts.nvcc and torches:
+        values["older_torch"] = torches[-1]
+        # The nearest to the installed torch changes least. A downgrade gets no ready command.
         installed = releases.series(facts.torch) if facts.torch else torches[-1]
-        nearest = next((torch for torch in torches if torch >= installed), torches[-1])
-        values |= {
-            "torch_for_nvcc": nearest,
-            "torch_requirement": f"torch=={nearest}.*",
-            "nvcc_tag": f"cu{facts.nvcc.major}{facts.nvcc.minor}",
-        }
+        if nearest := next((torch for torch in torches if torch >= installed), None):
+            values |= {
+                "torch_for_nvcc": nearest,
+                "torch_requirement": f"torch=={nearest}.*",
+                "nvcc_tag": f"cu{facts.nvcc.major}{facts.nvcc.minor}",
+            }
     return values
 
 
@@ -108,5 +114,5 @@ def _usual_home(facts: Facts) -> str:
 def _example_arch_list(facts: Facts) -> str:
     cuda = facts.nvcc or facts.torch_cuda
     supported = releases.archs_of(cuda) if cuda else (75, 80, 86)
-    common = [arch for arch in (75, 80, 86, 89, 90) if arch in supported] or [70]
-    return ";".join(map(releases.capability, common)) + "+PTX"
+    common = [arch for arch in supported if arch in (75, 80, 86, 89, 90)]
+    return ";".join(map(releases.capability, common or [70])) + "+PTX"

@@ -1,6 +1,6 @@
 """What must agree with what. These rules read only facts, so logs and environments share them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from packaging.version import Version
@@ -16,7 +16,7 @@ class Verdict:
     """A cause and the values for its wording, before it is given a severity and evidence."""
 
     cause: str
-    values: dict[str, object] = field(default_factory=dict)
+    values: Mapping[str, object] = field(default_factory=dict)
     guess: bool = False
 
     def finding(
@@ -137,7 +137,7 @@ def missing_library(library: str, facts: Facts) -> Verdict:
 
 def runtime_too_old(needed: str, library: str | None) -> Verdict:
     values = {"needed": needed, "library": library, "cxx_runtime": not needed.startswith("GLIBC_")}
-    return Verdict("glibc-or-glibcxx-too-old", {**values})
+    return Verdict("glibc-or-glibcxx-too-old", values)
 
 
 def wrong_cuda_home(home: str) -> Verdict:

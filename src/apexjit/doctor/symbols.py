@@ -165,6 +165,8 @@ def _distance(export: Export, symbol: str) -> int:
 
 def _history(having: frozenset[Version], twins: list[Export], running: Version | None) -> str:
     story = ""
+    if having == frozenset(history.known_series()):
+        return " Every release exports it, so `import torch` first, and link the module to it."
     if having:
         lacking = f"; {running} does not" if running and running not in having else ""
         story = f" torch {history.describe(having)} exports it{lacking}."

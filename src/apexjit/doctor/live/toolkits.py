@@ -77,7 +77,7 @@ def find_toolkits(python: Python, environ: Environ) -> list[Toolkit]:
         if _program(home, "nvcc"):
             homes.setdefault(os.path.realpath(home), (home, source))
     with ThreadPoolExecutor() as pool:
-        found = pool.map(lambda place: inspect_toolkit(*place, environ), homes.values())
+        found = pool.map(lambda place: inspect_toolkit(place[0], place[1], environ), homes.values())
         return [toolkit for toolkit in found if toolkit]
 
 

@@ -47,7 +47,12 @@ def arch_unknown(captures: Captures, facts: Facts) -> Verdict:
 
 
 def arch_refused(captures: Captures, facts: Facts) -> Verdict:
-    return rules.arch_refused_by_nvcc(int(captures["sm"]), facts.nvcc)
+    verdict = rules.arch_refused_by_nvcc(int(captures["sm"]), facts.nvcc)
+    # A log from Python 3.6 or older was written years before CUDA 13 dropped anything.
+    dated = not facts.nvcc and facts.python and facts.python < Version("3.7")
+    if dated and verdict.values.get("dropped_in") == Version("13.0"):
+        return Verdict("toolkit-too-old-for-gpu", verdict.values, guess=True)
+    return verdict
 
 
 def minimum_cuda(captures: Captures, facts: Facts) -> Verdict:

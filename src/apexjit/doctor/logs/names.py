@@ -17,9 +17,6 @@ _TORCH_NAME = re.compile(r"(AT|TORCH|C10)_[A-Z_\d]+|TH[A-Z]\w+|TH_\w+")
 _CUDA_NAME = re.compile(
     r"(cuda|cublas|cusparse|cusolver)[A-Z]\w+|CU(DA_[RC]|BLAS|BLASLT|SPARSE)_\w+"
 )
-_COMPILED_MODULE = re.compile(
-    r"(\w+\.)*(_C|_ext|_cuda|_backend|\w+_(C|cuda|CUDA|cuda_ext|cpp|kernels?))"
-)
 _REMOVED_FROM_APEX = ("amp", "fp16_utils", "parallel", "DistributedDataParallel", "SyncBatchNorm")
 
 
@@ -56,7 +53,7 @@ def cxx_name(captures: Captures, facts: Facts) -> Verdict | None:
     in_system_header = re.search(r"^/usr/include/|/c\+\+/|torch/include/", file)
     if (std_header := _look_up("std_header", name)) and not in_system_header:
         values = {"name": qualified, "header": std_header, "file": file or None}
-        return Verdict("missing-std-include", {**values})
+        return Verdict("missing-std-include", values)
     if _CUDA_NAME.fullmatch(name):
         return _cuda_name(name, facts) or Verdict("toolkit-too-old-for-source", guess=True)
     return _cuda_name(name, facts)
@@ -71,13 +68,16 @@ def python_module(captures: Captures, facts: Facts) -> Verdict | None:
         return Verdict("extension-not-built", {"apex": True})
     if not re.search(r"Error: $", captures["lead"], re.IGNORECASE):
         return None  # A notice about an optional module.
-    if _COMPILED_MODULE.fullmatch(module):
+    kind = _look_up("module_kind", module)
+    if kind == "compiled":
         return Verdict("extension-not-built", {"apex": False})
     if module == "apex":
         return Verdict("apex-missing")
     if module == "apex.amp":
         return _amp_missing(None, facts)
-    return None
+    summary = f"Python finds no module {module}. If it is an extension's compiled module, its "
+    summary += "build was skipped or failed; otherwise it is simply not installed."
+    return None if kind else Verdict("inconclusive", {"summary": summary})
 
 
 def python_name(captures: Captures, facts: Facts) -> Verdict | None:
@@ -87,9 +87,9 @@ def python_name(captures: Captures, facts: Facts) -> Verdict | None:
         if name.startswith("_cuda_"):
             return Verdict("cpu-only-torch")
         return _torch_name(f"{module}.{name}", f"{module}.{name}", facts)
-    compiled = _COMPILED_MODULE.fullmatch(name)
+    compiled = _look_up("module_kind", name) == "compiled"
     if origin == "unknown location" and (compiled or package == "apex"):
-        return Verdict("checkout-shadows-package", {"package": package})
+        return Verdict("checkout-shadows-package", {"package": package, "empty": package})
     if compiled:
         if origin and not re.search(r"(site|dist)-packages|\.egg", origin):
             folder = re.sub(r"[/\\]_*init_*\.py$", "", origin)
@@ -113,8 +113,8 @@ def _amp_missing(origin: str | None, facts: Facts, in_import: bool = False) -> V
     if origin:
         return Verdict("apex-amp-removed")
     if in_import or (facts.python and facts.python < Version("3.8")):
-        values = {"name": "apex.amp", "package": None}
-        return Verdict("checkout-shadows-package", {**values}, guess=True)
+        values = {"name": "apex.amp", "package": "apex"}
+        return Verdict("checkout-shadows-package", values, guess=True)
     return Verdict("apex-amp-removed", guess=True)
 
 
@@ -148,10 +148,10 @@ def _cuda_name(name: str, facts: Facts) -> Verdict | None:
     values = {
         "name": name,
         "needed_cuda": added,
-        "apex_cublaslt": added == "11.0" and name.lower().startswith("cublas"),
+        "cublaslt": added == "11.0" and name.lower().startswith("cublas"),
         "supported_pair": facts.nvcc is not None and facts.nvcc == facts.torch_cuda,
     }
-    return Verdict("toolkit-too-old-for-source", {**values})
+    return Verdict("toolkit-too-old-for-source", values)
 
 
 def _look_up(table: str, name: str) -> str | None:

@@ -1,8 +1,9 @@
-"""Turn a log's hits into a report: which are errors, which comes first, and what follows from it."""
+"""Turn a log's hits into a report: which are errors, which is first, and what follows from it."""
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import BinaryIO
 
 from apexjit.doctor import causes, releases, rules
@@ -16,33 +17,30 @@ from apexjit.doctor.rules import Verdict
 
 _MOST_QUOTES = 3
 _WARNING_OR_ERROR = re.compile(
-    r"(?P<warning>warn(?:ing)?\b(?!\()|dlerror:|could not load dynamic library)"
-    r"|original importerror|traceback|error: |, line \d",
+    r"(?P<harmless>dlerror:|failed to load image python extension)|(?P<warning>warning\b)"
+    r"|traceback|error: |, line \d",
     re.IGNORECASE,
 )
-#: The facts whose lines are quoted beside a cause's own.
-_RESTS_ON = {
-    "cuda-major-mismatch": ("nvcc", "torch_cuda"),
-    "cuda-minor-mismatch": ("nvcc", "torch_cuda"),
-    "toolkit-too-old-for-gpu": ("nvcc",),
-    "toolkit-too-old-for-source": ("nvcc",),
-    "host-compiler-too-new": ("nvcc", "gcc"),
-    "host-compiler-too-old": ("gcc",),
-    "driver-too-old": ("driver_cuda", "torch_cuda"),
-}
+
+
+class _Weight(IntEnum):
+    SURE = 1
+    GUESS = 2
+    #: A warning that is all there is to explain a failure.
+    LAST_RESORT = 3
+    WARNING = 4
 
 
 @dataclass
 class _Problem:
     verdict: Verdict
-    level: str
+    weight: _Weight
     position: int
-    evidence: list[Evidence] = field(default_factory=list)
+    evidence: list[Evidence]
 
     @property
-    def rank(self) -> tuple[int, int]:
-        levels = ("error", "guess", "if-failed", "warning")
-        return levels.index(self.level), self.position
+    def cause(self) -> str:
+        return self.verdict.cause
 
 
 def explain(log: str | BinaryIO) -> Report:
@@ -61,28 +59,25 @@ class _Reading:
 
     def report(self) -> Report:
         problems = self._problems()
-        errors = [each for each in problems if each.level in ("error", "guess")]
-        # A message that names no cause gives way to any that does.
-        errors = [each for each in errors if each.verdict.cause != "inconclusive"] or errors
-        if not errors and self.marks.keys() & {"failure", "compile-error", "traceback"}:
-            errors = [each for each in problems if each.level == "if-failed"][:1]
-        position = errors[0].position if errors else self.hits[-1].position if self.hits else 0
+        errors = _errors_among(problems)
+        end = self.hits[-1].position if self.hits else 0
+        position = errors[0].position if errors else end
         facts = self.statements.facts_at(position)
-        findings = [self._error(problem, errors) for problem in errors] or self._without_cause(
-            facts
-        )
-        warnings = [each for each in problems if each.level in ("if-failed", "warning")]
-        warnings += (_Problem(each, "warning", position) for each in rules.disagreements(facts))
-        for warning in warnings:
-            if all(finding.cause != warning.verdict.cause for finding in findings):
-                findings.append(self._finding(warning, "warning"))
+        findings = [self._error(each, errors) for each in errors] or self._without_cause(facts)
+        problems += (_Problem(v, _Weight.WARNING, position, []) for v in rules.disagreements(facts))
+        for problem in problems:
+            if problem.cause not in ("inconclusive", *(each.cause for each in findings)):
+                findings.append(self._finding(problem, "warning"))
         return Report(facts, findings, _overview(facts))
 
+    def _has(self, *marks: str) -> bool:
+        return any(mark in self.marks for mark in marks)
+
     def _problems(self) -> list[_Problem]:
-        """One for each cause, from its strongest and earliest hit, best first."""
+        """One for each cause, from its weightiest and earliest hit, in that order."""
         by_cause: dict[str, _Problem] = {}
-        for problem in sorted(self._judged(), key=lambda each: each.rank):
-            first = by_cause.setdefault(problem.verdict.cause, problem)
+        for problem in sorted(self._judged(), key=lambda each: (each.weight, each.position)):
+            first = by_cause.setdefault(problem.cause, problem)
             if len(first.evidence) < _MOST_QUOTES and problem.evidence[0] not in first.evidence:
                 first.evidence += problem.evidence
         return list(by_cause.values())
@@ -90,78 +85,109 @@ class _Reading:
     def _judged(self) -> Iterator[_Problem]:
         for hit in self.hits:
             pattern = hit.pattern
-            if pattern.without in self.marks or (pattern.needs and pattern.needs not in self.marks):
+            if pattern.without in self.marks or (pattern.needs and not self._has(pattern.needs)):
                 continue
             stated = {**pattern.values, **hit.captures}
             verdict = Verdict(pattern.cause) if pattern.cause else None
             if pattern.judge:
-                facts = self.statements.facts_at(hit.position)
-                verdict = JUDGES[pattern.judge](
-                    {**stated, "lead": hit.lead, "said": hit.said}, facts
-                )
+                captures = {**stated, "lead": hit.lead, "said": hit.said}
+                verdict = JUDGES[pattern.judge](captures, self.statements.facts_at(hit.position))
             if verdict:
-                level = _level(hit, verdict)
                 # Facts are worded from their parsed form, not from the capture.
                 wording = {name: stated[name] for name in stated.keys() - vars(Facts()).keys()}
                 verdict = replace(verdict, values=wording | verdict.values)
-                yield _Problem(verdict, level, hit.position, [hit.evidence])
+                yield _Problem(verdict, self._weight(hit, verdict), hit.position, [hit.evidence])
+
+    def _weight(self, hit: Hit, verdict: Verdict) -> _Weight:
+        level = hit.pattern.level
+        if level == "warning":
+            return _Weight.WARNING
+        if level == "if-failed":
+            failed = self._has("failure", "compile-error") or self._traceback_is_cut()
+            return _Weight.LAST_RESORT if failed else _Weight.WARNING
+        if level == "unless-warned":
+            opener = [None, *_WARNING_OR_ERROR.finditer(hit.lead)][-1]
+            if opener and opener["harmless"]:
+                return _Weight.WARNING
+            if opener and opener["warning"]:
+                # The program caught the error. That matters only if it cannot do without.
+                went_on = self._has("progress", "exception") and not self._has("operator-missing")
+                return _Weight.WARNING if went_on else _Weight.GUESS
+        return _Weight.GUESS if level == "guess" or verdict.guess else _Weight.SURE
+
+    def _traceback_is_cut(self) -> bool:
+        return self._has("traceback") and not self._has("exception")
 
     def _error(self, problem: _Problem, errors: list[_Problem]) -> Finding:
         """An error, or a mere note if it follows from another."""
         catalogue = causes.catalogue()
-        explainers = catalogue[problem.verdict.cause].get("explained_by", ())
+        explainers = catalogue[problem.cause].get("explained_by", ())
         for other in errors:
-            cause = other.verdict.cause
-            by_name = cause in explainers
-            by_stage = catalogue[cause]["stage"] in explainers and other.level <= problem.level
-            if by_name or by_stage:
+            by_stage = catalogue[other.cause]["stage"] in explainers
+            if other.cause in explainers or (by_stage and other.weight <= problem.weight):
                 finding = self._finding(problem, "note")
-                summary = f"{finding.summary} This probably follows from {cause}."
+                summary = f"{finding.summary} This probably follows from {other.cause}."
                 return replace(finding, summary=summary, fixes=())
-        guessed = replace(problem.verdict, guess=problem.level != "error")
-        return self._finding(replace(problem, verdict=guessed), "error")
+        verdict = replace(problem.verdict, guess=problem.weight > _Weight.SURE)
+        return self._finding(replace(problem, verdict=verdict), "error")
 
     def _finding(self, problem: _Problem, severity: Severity) -> Finding:
         facts = self.statements.facts_at(problem.position)
-        verdict = problem.verdict
-        cited = self.statements.evidence_at(problem.position, *_RESTS_ON.get(verdict.cause, ()))
-        evidence = sorted(dict.fromkeys(problem.evidence + cited), key=lambda each: each.line or 0)
-        if verdict.values.get("apex_cublaslt") and "apex" not in self.marks:
-            verdict = replace(verdict, values={**verdict.values, "apex_cublaslt": False})
+        rests_on = causes.catalogue()[problem.cause].get("rests_on", ())
+        quotes = problem.evidence + self.statements.evidence_at(problem.position, *rests_on)
+        evidence = sorted(dict.fromkeys(quotes), key=lambda each: each.line or 0)
         gpu = facts.gpus and facts.gpus[0].arch
         arch = releases.capability(gpu) if gpu else None
-        return verdict.finding(facts, severity, evidence, arch=arch, **self._context())
+        return problem.verdict.finding(facts, severity, evidence, arch=arch, **self._context())
 
     def _context(self) -> dict[str, object]:
-        return {name: name in self.marks for name in ("apex", "windows")}
+        return {name: self._has(name) for name in ("apex", "windows")}
 
     def _without_cause(self, facts: Facts) -> list[Finding]:
         """`inconclusive` if a build or a load went wrong, and at most a note otherwise."""
-        if "compile-error" in self.marks:
-            mark = "compile-error"
+
+        def conclude(cause: str, mark: str, summary: str | None) -> list[Finding]:
+            severity: Severity = "note" if cause == "none" else "error"
+            evidence = [self.marks[mark][0].evidence]
+            verdict = Verdict(cause, {"summary": summary})
+            return [verdict.finding(facts, severity, evidence, **self._context())]
+
+        unrelated = "This error is not about building or loading an extension."
+        if self._has("compile-error"):
             summary = "The first compiler error matches no known cause; it may lie in the source."
-        elif "failure" in self.marks:
-            mark, summary = "failure", None
-        elif "build" in self.marks and not self.marks.keys() & {"finished", "exception"}:
-            mark, summary = "build", "The log shows a build starting, and stops before any error."
-        elif "exception" in self.marks:
-            evidence = [self.marks["exception"][0].evidence]
-            summary = "This error is not about building or loading an extension."
-            return [Finding("none", "note", summary, evidence)]
-        else:
-            return []
-        verdict = Verdict("inconclusive", {"summary": summary})
-        return [verdict.finding(facts, "error", [self.marks[mark][0].evidence], **self._context())]
+            return conclude("inconclusive", "compile-error", summary)
+        if self._has("unrelated"):
+            return conclude("none", "unrelated", unrelated)
+        if self._has("failure"):
+            return conclude("inconclusive", "failure", None)
+        if self._has("exception"):
+            return conclude("none", "exception", unrelated)
+        if self._traceback_is_cut():
+            return conclude("inconclusive", "traceback", "The traceback stops before its error.")
+        for mark in ("building", "opening"):
+            if self._has(mark) and not self._ended_after(mark):
+                summary = "The log shows a build starting, and stops before any error."
+                return conclude("inconclusive", mark, summary)
+        return []
+
+    def _ended_after(self, mark: str) -> bool:
+        # Opening lines also appear when an install is wrapped up, so their place says nothing.
+        started = max(hit.last_position for hit in self.marks[mark]) if mark == "building" else 0
+        endings = (*self.marks.get("finished", ()), *self.marks.get("progress", ()))
+        return any(hit.last_position >= started for hit in endings)
 
 
-def _level(hit: Hit, verdict: Verdict) -> str:
-    level = hit.pattern.level
-    if level == "unless-warned":
-        openers = list(_WARNING_OR_ERROR.finditer(hit.lead))
-        if openers and openers[-1]["warning"] and "original importerror" not in hit.lead.lower():
-            return "warning"
-        level = "error"
-    return "guess" if level == "error" and verdict.guess else level
+def _errors_among(problems: list[_Problem]) -> list[_Problem]:
+    """What to report as errors, the one to fix first at the front."""
+    named = [each for each in problems if each.cause != "inconclusive"]
+    errors = (
+        [each for each in named if each.weight <= _Weight.GUESS]
+        or [each for each in named if each.weight == _Weight.LAST_RESORT][:1]
+        or [each for each in problems if each not in named and each.weight <= _Weight.GUESS]
+    )
+    present = {each.cause for each in errors}
+    catalogue = causes.catalogue()
+    return sorted(errors, key=lambda e: not present.isdisjoint(catalogue[e.cause].get("after", ())))
 
 
 def _overview(facts: Facts) -> list[tuple[str, str]]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal
@@ -13,10 +13,11 @@ from apexjit.doctor import data
 from apexjit.doctor.logs.text import Block
 from apexjit.doctor.report import Evidence
 
-# Regular expressions see only a window around a literal, so none can run away on a long line.
+# Regular expressions see only a window around a phrase, so none can run away on a long line.
 _BEFORE, _AFTER, _CLOSE, _NEAR = 400, 1200, 200, 2500
-#: A pattern that repeats says nothing new: it is tried this often in a block, and kept this often.
-_MOST_TRIES, _MOST_HITS = 500, 60
+# What repeats says nothing new. In one block, a pattern is given up after this many matches or
+# near misses; and it keeps only so many hits in all.
+_MOST_MATCHES, _MOST_MISSES, _MOST_HITS = 40, 300, 60
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,16 +42,17 @@ class Pattern:
     examples: list[list[str]] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Hit:
     pattern: Pattern
-    #: Orders hits; counted in the flat text.
-    position: int
     captures: dict[str, str]
     evidence: Evidence
     #: The phrase that matched, and the flat text just before it.
     said: str
     lead: str
+    #: Where it first and last stands in the flat text.
+    position: int
+    last_position: int
 
 
 @cache
@@ -62,31 +64,48 @@ def patterns() -> list[Pattern]:
 
 def scan(blocks: Iterable[Block]) -> list[Hit]:
     """The hits, in the order of the log."""
-    literals = [(pattern, said.encode().lower()) for pattern in patterns() for said in pattern.says]
     kept: dict[Pattern, list[Hit]] = defaultdict(list)
-    searcher, position = None, 0
+    offset = 0
     for block in blocks:
-        # A DFA is slower to build and faster to run, so only a long log gets one.
-        if searcher is None:
-            kind = Implementation.DFA if len(block.flat) > 100_000 else None
-            searcher = BytesAhoCorasick([said for _, said in literals], implementation=kind)
-        tries = Counter[Pattern]()
-        for index, start, end in searcher.find_matches_as_indexes(block.flat.lower(), True):
-            pattern = literals[index][0]
-            hits = kept[pattern]
-            if tries[pattern] > _MOST_TRIES or len(hits) >= _MOST_HITS:
-                continue
-            if not block.start <= start < block.end:
-                continue
-            if following := _regex(pattern.then).match(block.flat, end, end + _AFTER):
-                tries[pattern] += 1
-                captures = _in_context(pattern, block.flat, start, following)
-                if captures is not None and not _repeats(pattern, captures, hits):
-                    lead = block.flat[max(start - _BEFORE, 0) : start].decode(errors="ignore")
-                    said, evidence = block.flat[start:end].decode(), block.quote(start)
-                    hits.append(Hit(pattern, position + start, captures, evidence, said, lead))
-        position += len(block.flat)
+        for pattern, start, end, captures in _matches(block):
+            hits, position = kept[pattern], offset + start
+            # The same words may be a warning in one place and an error in the next.
+            if hits and hits[-1].captures == captures and pattern.level != "unless-warned":
+                hits[-1].last_position = position
+            elif len(hits) < _MOST_HITS:
+                said = block.flat[start:end].decode()
+                lead = block.flat[max(start - _BEFORE, 0) : start].decode(errors="ignore")
+                quote = block.quote(start)
+                hits.append(Hit(pattern, captures, quote, said, lead, position, position))
+        offset += len(block.flat)
     return sorted((hit for hits in kept.values() for hit in hits), key=lambda hit: hit.position)
+
+
+@cache
+def _searcher(for_long_log: bool) -> tuple[BytesAhoCorasick, list[Pattern]]:
+    phrases = [(said.encode().lower(), pattern) for pattern in patterns() for said in pattern.says]
+    # A DFA is slower to build and faster to run.
+    kind = Implementation.DFA if for_long_log else Implementation.ContiguousNFA
+    searcher = BytesAhoCorasick([said for said, _ in phrases], implementation=kind)
+    return searcher, [pattern for _, pattern in phrases]
+
+
+def _matches(block: Block) -> Iterator[tuple[Pattern, int, int, dict[str, str]]]:
+    flat = block.flat
+    searcher, owners = _searcher(len(flat) > 100_000)
+    matched, missed = Counter[Pattern](), Counter[Pattern]()
+    spent: set[Pattern] = set()
+    for index, start, end in searcher.find_matches_as_indexes(flat.lower(), overlapping=True):
+        pattern = owners[index]
+        if pattern in spent or not block.start <= start < block.end:
+            continue
+        if following := _regex(pattern.then).match(flat, end, end + _AFTER):
+            captures = _in_context(pattern, flat, start, following)
+            (missed if captures is None else matched)[pattern] += 1
+            if matched[pattern] >= _MOST_MATCHES or missed[pattern] >= _MOST_MISSES:
+                spent.add(pattern)
+            if captures is not None:
+                yield pattern, start, end, captures
 
 
 def _in_context(
@@ -99,20 +118,14 @@ def _in_context(
 
     matches: list[re.Match[bytes] | None] = [following]
     if pattern.before:
-        matches.append(
-            _regex(f"(?:{pattern.before})$").search(flat, max(start - _BEFORE, 0), start)
-        )
+        before = _regex(f"(?:{pattern.before})$")
+        matches.append(before.search(flat, max(start - _BEFORE, 0), start))
     if pattern.near and all(matches):
         matches.append(search(pattern.near, _NEAR))
     if not all(matches) or (pattern.unless and search(pattern.unless, _CLOSE)):
         return None
     groups = (group for match in filter(None, matches) for group in match.groupdict().items())
     return {name: value.decode(errors="ignore") for name, value in groups if value}
-
-
-def _repeats(pattern: Pattern, captures: dict[str, str], hits: list[Hit]) -> bool:
-    # The same words may be a warning in one place and an error in the next.
-    return pattern.level != "unless-warned" and bool(hits) and hits[-1].captures == captures
 
 
 @cache
