@@ -11,7 +11,8 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from apexjit.doctor import elf, logs
+from apexjit.doctor import logs
+from apexjit.doctor.elf import read_module
 from apexjit.doctor.report import Evidence, Finding, Fix, InputError
 from apexjit.toolkit import cache, requirements, source, wheels
 from apexjit.toolkit.errors import Failure, advised
@@ -137,7 +138,7 @@ class Build:
 
     def _check_gpu_code(self, contents: wheels.Contents) -> None:
         compiled = contents.compiled
-        if any(elf.read_module(path).has_gpu_code for path in compiled):
+        if any(read_module(path).has_gpu_code for path in compiled):
             return
         found = "none of its compiled modules holds GPU code" if compiled else "it compiled nothing"
         raise Failure.of(

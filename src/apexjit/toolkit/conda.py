@@ -66,37 +66,31 @@ def channel(environ: Environ) -> str:
     """Where conda's settings say that conda-forge is: its name, or the address of a mirror."""
     if chosen := environ.get("APEXJIT_CONDA_CHANNEL"):
         return chosen
-    settings = _conda_settings(environ)
-    for address in [*settings.get("channels", ()), *settings.get("default_channels", ())]:
-        if str(address).rstrip("/").endswith(f"/{CHANNEL}"):
-            return address
-    if mirrors := settings.get("mirrored_channels", {}).get(CHANNEL):
-        return mirrors[0]
-    base = settings.get("custom_channels", {}).get(CHANNEL) or settings.get("channel_alias")
-    return f"{base.rstrip('/')}/{CHANNEL}" if base else CHANNEL
-
-
-def _conda_settings(environ: Environ) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
+    mirror = alias = None
     for file in _condarc_files(environ):
         try:
-            stated = yaml.safe_load(os.path.expandvars(read(file))) or {}
-            # Like conda, add to the lists and tables of earlier files, and replace the rest.
-            for key, value in dict(stated).items():
-                if isinstance(value, list):
-                    settings[key] = value + settings.get(key, [])
-                elif isinstance(value, dict):
-                    settings[key] = settings.get(key, {}) | value
-                elif value:
-                    settings[key] = value
-        except (yaml.YAMLError, TypeError, ValueError) as error:
+            settings = yaml.safe_load(os.path.expandvars(read(file))) or {}
+            mirror = _mirror_in(settings) or mirror
+            alias = settings.get("channel_alias") or alias
+        except (yaml.YAMLError, AttributeError, TypeError) as error:
             raise FetchError(f"{file} does not hold valid conda settings") from error
     for tool in ("CONDA", "MAMBA"):
-        if channels := environ.get(f"{tool}_CHANNELS"):
-            settings["channels"] = channels.split(",") + settings.get("channels", [])
-        if alias := environ.get(f"{tool}_CHANNEL_ALIAS"):
-            settings["channel_alias"] = alias
-    return settings
+        mirror = _mirror_in({"channels": environ.get(f"{tool}_CHANNELS", "").split(",")}) or mirror
+        alias = environ.get(f"{tool}_CHANNEL_ALIAS") or alias
+    return mirror or (_under(alias) if alias else CHANNEL)
+
+
+def _mirror_in(settings: dict[str, Any]) -> str | None:
+    listed = [*(settings.get("channels") or ()), *(settings.get("default_channels") or ())]
+    mirrors = [each for each in listed if each.rstrip("/").endswith(f"/{CHANNEL}")]
+    mirrors += (settings.get("mirrored_channels") or {}).get(CHANNEL, [])
+    if base := (settings.get("custom_channels") or {}).get(CHANNEL):
+        mirrors.append(_under(base))
+    return next(iter(mirrors), None)
+
+
+def _under(base: object) -> str:
+    return f"{str(base).rstrip('/')}/{CHANNEL}"
 
 
 def _condarc_files(environ: Environ) -> list[Path]:

@@ -5,7 +5,7 @@ import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 
@@ -43,7 +43,9 @@ def parse(text: str) -> Source:
     """Read a folder, an sdist, a git URL or a requirement. A folder may be followed by [extras]."""
     parts = re.fullmatch(r"(.+)\[([\w ,.-]+)\]", text)
     name, extras = parts.groups() if parts and not os.path.exists(text) else (text, "")
-    path = Path(os.path.abspath(name))
+    if name.startswith("file://"):
+        name = unquote(urlsplit(name).path)
+    path = Path(os.path.abspath(os.path.expanduser(name)))
     wanted = tuple(re.findall(r"[\w.-]+", extras))
     if name.endswith(".whl"):
         raise InputError(f"{name} is built already. Give its source, or install it with pip.")
@@ -56,7 +58,9 @@ def parse(text: str) -> Source:
     if re.match(r"[a-z+]+://", text):
         # pip would download a repository's web page as if it were an archive.
         url = urlsplit(text)
-        is_repository = url.scheme.startswith("http") and not url.path.endswith(_ARCHIVES)
+        is_repository = url.scheme in ("http", "https", "ssh", "git") and not url.path.endswith(
+            _ARCHIVES
+        )
         return Source(f"git+{text}" if is_repository else text)
     if os.path.isdir(path) and name and not re.fullmatch(r"\w[\w.-]*", name):
         raise InputError(f"{name} holds no setup.py or pyproject.toml. Give the project's folder.")
@@ -82,22 +86,25 @@ def clean_copy(project: Path, scratch: Path) -> Path:
         place.mkdir()
         for entry in _entries(parent):
             if entry.name == ".git":
-                _copy(entry, place / entry.name, scratch)
+                _copy(entry, place / entry.name, project, scratch)
             elif entry != onward:
                 (place / entry.name).symlink_to(entry)
         place /= onward.name
-    _copy(project, place, scratch)
+    _copy(project, place, project, scratch)
     return place
 
 
-def _copy(original: Path, copy: Path, scratch: Path) -> None:
+def _copy(original: Path, copy: Path, project: Path, scratch: Path) -> None:
     if original.is_symlink():
-        copy.symlink_to(original.readlink())
+        # Relative, so that a link into the project leads into the copy.
+        target = original.readlink()
+        inside = target.is_relative_to(project)
+        copy.symlink_to(os.path.relpath(target, original.parent) if inside else target)
     elif original.is_dir() and original.parts[-2:] != (".git", "objects"):
         copy.mkdir()
         for entry in _entries(original):
             if entry != scratch and not _is_stale(entry):
-                _copy(entry, copy / entry.name, scratch)
+                _copy(entry, copy / entry.name, project, scratch)
     elif _is_small_file(original):
         shutil.copy2(original, copy)
         copy.chmod(copy.stat().st_mode | 0o200)

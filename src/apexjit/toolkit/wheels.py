@@ -12,8 +12,11 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from apexjit.doctor.elf import machine_of
 from apexjit.doctor.live.interpreter import Python
 from apexjit.doctor.live.torch_files import Torch
+
+_LIBRARY = re.compile(r"\.so(\.\d+)*$")
 
 
 @dataclass(frozen=True)
@@ -25,10 +28,8 @@ class Contents:
 
     @property
     def compiled(self) -> list[Path]:
-        files = self.folder.rglob("*.so*")
-        return sorted(
-            each for each in files if re.search(r"\.so(\.\d+)*$", each.name) and each.is_file()
-        )
+        files = (each for each in self.folder.rglob("*.so*") if _LIBRARY.search(each.name))
+        return sorted(each for each in files if each.is_file() and machine_of(each))
 
     def overwrites(self, python: Python) -> dict[str, list[Path]]:
         """The files that installing would change, by the other distribution that owns them."""
