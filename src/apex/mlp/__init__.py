@@ -1,0 +1,3 @@
+from apex.mlp.mlp import MLP, MlpFunction, mlp_function
+
+__all__ = ["MLP", "MlpFunction", "mlp_function"]

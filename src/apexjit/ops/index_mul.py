@@ -1,0 +1,130 @@
+"""`table[index] * factor` for matrices, differentiable any number of times.
+
+Indices mean what they do in torch: negative ones count from the end, and one out of range is an
+IndexError on a CPU and a device-side assertion on a GPU.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from apexjit.ops.gradients import needs_graph
+from apexjit.ops.tracing import being_transformed
+from apexjit.runtime import fallback, use_kernels
+from apexjit.runtime.lazy import LazyModule
+
+_kernels = LazyModule("apexjit.kernels.index_mul")
+
+
+def multiply(table: Tensor, factor: Tensor, index: Tensor) -> Tensor:
+    if not is_compiling() and being_transformed():
+        check(table, factor, index)
+        return (_widened(table)[index] * factor).to(factor.dtype)
+    if needs_graph(table, factor):
+        return Product.apply(table, factor, index)
+    return forward(table, factor, index)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, in1: Tensor, in2: Tensor, idx1: Tensor) -> Tensor:
+        ctx.save_for_backward(in1, in2, idx1)
+        return forward(in1, in2, idx1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        table, factor, index = ctx.saved_tensors
+        if not ctx.needs_input_grad[0]:
+            return None, multiply(table, grad, index), None
+        if torch.is_grad_enabled() and not is_compiling():
+            return *Gradients.apply(table, factor, index, grad), None
+        return *backward(grad, table, factor, index, ctx.needs_input_grad[1]), None
+
+
+class Gradients(torch.autograd.Function):
+    """The gradients of the table and the factor, as a differentiable function."""
+
+    @staticmethod
+    def forward(ctx: Any, in1: Tensor, in2: Tensor, idx1: Tensor, grad_out: Tensor) -> Any:
+        ctx.save_for_backward(in1, in2, idx1, grad_out)
+        return backward(grad_out, in1, in2, idx1)
+
+    @staticmethod
+    def backward(ctx: Any, ddtable: Tensor, ddfactor: Tensor) -> tuple[Tensor | None, ...]:
+        table, factor, index, grad = ctx.saved_tensors
+        dtable, dfactor, dgrad = second_backward(ddtable, ddfactor, table, factor, index, grad)
+        return dtable, dfactor, None, dgrad
+
+
+def second_backward(
+    ddtable: Tensor, ddfactor: Tensor, table: Tensor, factor: Tensor, index: Tensor, grad: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The product is linear in each input, so its own two passes give its second derivatives."""
+    dtable, dfactor = Gradients.apply(ddtable, ddfactor, index, grad)
+    return dtable, dfactor, multiply(ddtable, factor, index) + multiply(table, ddfactor, index)
+
+
+def check(table: Tensor, factor: Tensor, index: Tensor) -> None:
+    if table.dim() != 2 or index.dim() != 1 or factor.shape != (index.shape[0], table.shape[1]):
+        raise RuntimeError(
+            "index_mul_2d needs the shapes [entries, width], [rows, width] and [rows], but got "
+            f"{list(table.shape)}, {list(factor.shape)} and {list(index.shape)}."
+        )
+    if table.dtype != factor.dtype or not table.is_floating_point():
+        raise RuntimeError(
+            f"in1 and in2 must share a floating-point dtype, but they are {table.dtype} and "
+            f"{factor.dtype}. Convert one with `.to(dtype)`."
+        )
+    if index.dtype not in (torch.int64, torch.int32):
+        raise RuntimeError(f"idx1 must be int64 or int32, not {index.dtype}. Use `.long()`.")
+    if index.shape[0] and not table.shape[0]:
+        raise IndexError("in1 has no rows, so every index is out of bounds.")
+
+
+def check_like(name: str, tensor: Tensor, model: Tensor) -> None:
+    if (tensor.shape, tensor.dtype, tensor.device) != (model.shape, model.dtype, model.device):
+        raise RuntimeError(
+            f"{name} must be {model.dtype} {list(model.shape)} on {model.device}, but it is "
+            f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}."
+        )
+
+
+def _takes_kernels(factor: Tensor) -> bool:
+    return not is_compiling() and use_kernels(factor) and factor.numel() > 0
+
+
+def forward(table: Tensor, factor: Tensor, index: Tensor) -> Tensor:
+    check(table, factor, index)
+    index = index.to(table.device)
+    if _takes_kernels(factor):
+        factor = factor.contiguous()
+        y = torch.empty_like(factor)
+        with fallback:
+            _kernels.forward(table.contiguous(), factor, index.contiguous(), y)
+            return y
+    return table[index].mul_(factor)
+
+
+def backward(
+    grad: Tensor, table: Tensor, factor: Tensor, index: Tensor, wants_factor: bool = True
+) -> tuple[Tensor, Tensor | None]:
+    """The table's gradient, summed in float32 or wider, and with `wants_factor` the factor's."""
+    check(table, factor, index)
+    check_like("The output's gradient", grad, factor)
+    index = index.to(table.device)
+    if _takes_kernels(factor):
+        dtable = table.new_zeros(table.shape)
+        dfactor = factor.new_empty(factor.shape) if wants_factor else None
+        with fallback:
+            inputs = (tensor.contiguous() for tensor in (grad, table, factor, index))
+            _kernels.backward(*inputs, dtable, dfactor)
+            return dtable, dfactor
+    terms = _widened(grad) * factor
+    dtable = terms.new_zeros(table.shape).index_put_((index,), terms, accumulate=True)
+    return dtable.to(table.dtype), table[index].mul_(grad) if wants_factor else None
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
