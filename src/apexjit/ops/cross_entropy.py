@@ -152,8 +152,8 @@ def backward(
             return dx
     safe, known, counted = _classify(labels, x.shape[1], padding)
     dx = x.to(_wide_dtype(x)).softmax(1)  # one pass, where using the statistics would take three
-    dx.scatter_add_(1, safe, dx.new_full(safe.shape, smoothing - 1))
     if smoothing:
         dx -= smoothing / x.shape[1]
+    dx.scatter_add_(1, safe, dx.new_full(safe.shape, smoothing - 1))
     dx *= grad.where(known, torch.nan)[:, None]
     return dx.to(x.dtype).masked_fill_(~counted[:, None], 0).contiguous()

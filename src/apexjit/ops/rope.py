@@ -59,8 +59,8 @@ def for_images(
     _check_input(x, 4, "[batch, height * width, heads, channels]")
     if x.shape[1] != height * width or x.shape[3] % 4:
         raise RuntimeError(
-            f"The input has shape {list(x.shape)}, but needs {height} * {width} pixels in its second "
-            "dimension and a multiple of 4 channels in its last."
+            f"The input has shape {list(x.shape)}, but needs {height} * {width} pixels in its "
+            "second dimension and a multiple of 4 channels in its last."
         )
     for cos, sin, side in (cos_h, sin_h, height), (cos_w, sin_w, width):
         shape = cos.shape
@@ -109,8 +109,8 @@ def _check_lengths(starts: Tensor, tokens: int, positions: int) -> None:
         raise RuntimeError(f"cu_seqlens must rise from 0 to at most {tokens} tokens: {starts}.")
     if (lengths > positions).any():
         raise RuntimeError(
-            f"A sequence has {int(lengths.max())} tokens, but the table only {positions} positions. "
-            "Pass a longer table."
+            f"A sequence has {int(lengths.max())} tokens, but the table only {positions} "
+            "positions. Pass a longer table."
         )
 
 
@@ -118,10 +118,9 @@ def rotate(x: Tensor, rotation: Rotation, transposed: bool = False) -> Tensor:
     """The differentiable entry point. The tables get no gradient."""
     if not is_compiling() and being_transformed():
         return _twin(x, rotation, transposed)
-    if needs_graph(x):
+    if needs_graph(x, *rotation[:4]):
         return Rotate.apply(x, rotation, transposed)
-    with torch.no_grad():
-        return forward(x, *rotation, transposed)
+    return forward(x, *rotation, transposed)
 
 
 class Rotate(torch.autograd.Function):
@@ -146,17 +145,16 @@ def forward_and_save(ctx: Any, x: Tensor, rotation: Rotation, transposed: bool =
     return forward(x, *rotation, transposed)
 
 
-def _empty_forward(x: Tensor, *arguments: Any) -> Tensor:
-    *_, batch_major, _ = arguments
-    if not batch_major:
-        return torch.empty_like(x, memory_format=torch.contiguous_format)
-    return torch.empty_permuted(x.shape, (1, 0, 2, 3), dtype=x.dtype, device=x.device)
+def _empty_like(x: Tensor, batch_major: bool) -> Tensor:
+    if batch_major:
+        return _empty_like(x.transpose(0, 1), False).transpose(0, 1)
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
 @operator(
     "rope(Tensor x, Tensor table, Tensor? sin, Tensor? across_cos, Tensor? across_sin,"
     " Tensor? starts, SymInt image_width, bool batch_major, bool transposed) -> Tensor",
-    fake=_empty_forward,
+    fake=lambda x, *others: _empty_like(x, batch_major=others[-2]),
 )
 def forward(
     x: Tensor,
@@ -173,16 +171,16 @@ def forward(
     if starts is not None and starts.is_cpu:
         _check_lengths(starts, x.shape[0], table.shape[0])
         starts = starts.to(x.device)
-    y = _empty_forward(x, batch_major, transposed)
     tensors = table, sin, across_cos, across_sin, starts
     rotation = Rotation(*tensors, image_width, batch_major)
     if use_kernels(x) and x.numel() and table.numel():
+        y = _empty_like(x, batch_major)
         with fallback:
             source = _steps_first(x if x.stride(-1) == 1 else x.contiguous(), rotation)
-            packed = (None if tensor is None else tensor.contiguous() for tensor in tensors)
+            packed = [None if tensor is None else tensor.contiguous() for tensor in tensors]
             _kernels.rotate(source, _steps_first(y, rotation), *packed, image_width, transposed)
             return y
-    return y.copy_(_twin(x, rotation, transposed))
+    return _twin(x, rotation, transposed)
 
 
 def _steps_first(x: Tensor, rotation: Rotation) -> Tensor:
@@ -193,30 +191,31 @@ def _steps_first(x: Tensor, rotation: Rotation) -> Tensor:
 
 
 def _twin(x: Tensor, rotation: Rotation, transposed: bool) -> Tensor:
-    table, sin, across_cos, across_sin, starts, image_width, _ = rotation
+    table, sin, across_cos, across_sin, starts, image_width, batch_major = rotation
+    y, rotated = _empty_like(x, batch_major), table.shape[-1]
     if across_cos is not None:
+        assert sin is not None and across_sin is not None
         pixel = torch.arange(x.shape[1], device=x.device)
         down, across = pixel // image_width, pixel % image_width
-        first, second = x.tensor_split(2, -1)
-        return torch.cat(
-            [
-                _turn(first, table[:, down], sin[:, down], transposed),  # type: ignore[index]
-                _turn(second, across_cos[:, across], across_sin[:, across], transposed),  # type: ignore[index]
-            ],
-            -1,
-        )
+        _turn(x, y, 0, table[:, down], sin[:, down], transposed)
+        _turn(x, y, rotated, across_cos[:, across], across_sin[:, across], transposed)
+        return y
+    y[..., rotated:] = x[..., rotated:]
     if starts is None:
-        return _turn(x, table, sin, transposed)
-    if not len(table):
-        return x.clone()
+        _turn(x, y, 0, table, sin, transposed)
+        return y
     token, starts = torch.arange(len(x), device=x.device), starts.to(x.device, torch.int64)
     position = token - starts[torch.searchsorted(starts.contiguous(), token, right=True) - 1]
     placed = (position >= 0) & (position < len(table)) & (token < starts[-1])
-    turned = _turn(x, table[position * placed, 0], None, transposed)
-    return turned.where(placed[:, None, None], x)
+    if len(table):
+        _turn(x, y, 0, table[position * placed, 0], None, transposed)
+    return y.where(placed[:, None, None], x).contiguous()
 
 
-def _turn(x: Tensor, table: Tensor, sin: Tensor | None, transposed: bool) -> Tensor:
+def _turn(
+    x: Tensor, y: Tensor, start: int, table: Tensor, sin: Tensor | None, transposed: bool
+) -> None:
+    """Rotate as many channels as the table has, from `start` on, into `y`."""
     wide, half = torch.promote_types(x.dtype, torch.float32), table.shape[-1] // 2
     table = table.detach().to(torch.promote_types(wide, table.dtype))
     cos, sin = (table.cos(), table.sin()) if sin is None else (table, sin.detach())
@@ -224,6 +223,6 @@ def _turn(x: Tensor, table: Tensor, sin: Tensor | None, transposed: bool) -> Ten
     sin1, sin2 = sin.to(wide).tensor_split(2, -1)
     if transposed:
         sin1, sin2 = -sin2, -sin1
-    x1, x2 = x[..., : 2 * half].to(wide).tensor_split(2, -1)
-    y1, y2 = torch.addcmul(x1 * cos1, x2, -sin1), torch.addcmul(x2 * cos2, x1, sin2)
-    return torch.cat([y1.to(x.dtype), y2.to(x.dtype), x[..., 2 * half :]], -1)
+    x1, x2 = x.narrow(-1, start, 2 * half).to(wide).tensor_split(2, -1)
+    y.narrow(-1, start, half).copy_(torch.addcmul(x1 * cos1, x2, -sin1))
+    y.narrow(-1, start + half, half).copy_(torch.addcmul(x2 * cos2, x1, sin2))

@@ -104,8 +104,9 @@ def _check(x: Tensor, mask: Tensor | None, causal: bool) -> None:
         or any(m != 1 and m != n for m, n in zip(mask.shape, shape[-mask.ndim :], strict=True))
     ):
         raise RuntimeError(
-            f"A mask of shape {list(mask.shape)} does not fit scores of shape {list(shape)}. Scores "
-            "are [batch, heads, queries, keys], and so is a mask, with 1 for any size but keys."
+            f"A mask of shape {list(mask.shape)} does not fit scores of shape {list(shape)}. "
+            "Scores are [batch, heads, queries, keys], and so is a mask, with 1 for any size but "
+            "keys."
         )
 
 
