@@ -206,8 +206,7 @@ def test_subgroups(rank):
     ("level", "dtype"), [(None, F32), (None, BF16), ("O0", F32), ("O1", F16), ("O2", BF16)]
 )
 def test_training_equals_one_process(rank, level, dtype):
-    def changes(model, wrap, part):
-        before = torch.cat([value.flatten().double() for value in model.state_dict().values()])
+    def trained(model, wrap, part):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
         options = {"half_dtype": dtype, "loss_scale": 128.0} if level != "O0" else {}
         try:
@@ -219,7 +218,7 @@ def test_training_equals_one_process(rank, level, dtype):
                 with amp.scale_loss(loss, optimizer) as scaled:
                     scaled.backward()
                 optimizer.step()
-            return torch.cat([v.flatten().double() for v in model.state_dict().values()]) - before
+            return torch.cat([values.flatten().double() for values in model.state_dict().values()])
         finally:
             amp._amp_state.reset()
 
@@ -227,6 +226,10 @@ def test_training_equals_one_process(rank, level, dtype):
     layers = nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 8)
     model = nn.Sequential(*layers).to(rank.device, stored)
     batches = torch.randn(3, 2, 12, 8).to(rank.device, stored)
-    ours = changes(convert_syncbn_model(copy.deepcopy(model)), DistributedDataParallel, rank.share)
-    expected = changes(model, lambda model: model, lambda batch: batch)
+    ours = trained(convert_syncbn_model(copy.deepcopy(model)), DistributedDataParallel, rank.share)
+    apart = trained(copy.deepcopy(model), DistributedDataParallel, rank.share)
+    expected = trained(model, lambda model: model, lambda batch: batch)
     assert_matches(ours, expected, dtype)
+    if rank.size > 1:  # the comparison is fine enough to notice statistics that are not shared
+        with pytest.raises(AssertionError):
+            assert_matches(apart, expected, dtype)

@@ -4,6 +4,7 @@ from copy import deepcopy
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from apexjit.ops.batch_norm import batch_norm, peers
@@ -46,8 +47,10 @@ class SyncBatchNorm(_BatchNorm):
         momentum: Tensor | float = float(self.momentum or 0)
         if self.training and self.track_running_stats:
             batches = self.num_batches_tracked
-        if batches is not None and self.momentum is None:  # stays on the device
-            momentum = (batches + 1).to(wide_dtype(input)).reciprocal()
+        if batches is not None and self.momentum is None:
+            momentum = 1 / (batches + 1).to(wide_dtype(input))
+            if batches.is_cpu and not is_compiling():  # elsewhere, reading it would block the host
+                momentum = float(momentum)
         output = batch_norm(
             input, z, self.weight, self.bias, mean, var, self.eps, self.training or mean is None,
             momentum, peers(self.process_group) if self.training else None,

@@ -293,7 +293,7 @@ Sizes = tuple[int, int, int, int]  # samples, outer, channels, inner
 @lru_cache(4096)
 def _sweep(
     sizes: Sizes, device: torch.device, which: str
-) -> tuple[tuple[int], tuple[int | None, ...], dict[str, Any]]:
+) -> tuple[tuple[int], tuple[Any, ...], dict[str, Any]]:
     """The grid, the trailing arguments and the constants of a kernel that visits every element."""
     samples, outer, channels, inner = sizes
     tile, widest, warps, amount, stages = TUNE[which]
