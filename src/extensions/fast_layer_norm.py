@@ -33,7 +33,8 @@ def ln_bwd(
     weight = gamma.to(wide)
     bias = weight if beta_ is None else beta_.to(wide)
     saved = x_or_z, mu_, rsigma, gamma.shape, weight, bias, 0.0, False, bool(memory_efficient)
-    dx, *sums = norm.backward(dz, *saved, x_or_z.dtype, True)
+    gradients: tuple[Any, ...] = norm.backward(dz, *saved, x_or_z.dtype, True)
+    dx, *sums = gradients
     return [
         dx,
         *(total.to(gamma.dtype) for total in sums),

@@ -6,6 +6,8 @@ keeps the work even however skewed the indices are. A sum that lies within one r
 once; one that crosses runs leaves a float32 piece in each, for a second kernel to add up.
 """
 
+import os
+
 import torch
 import triton
 import triton.language as tl
@@ -14,6 +16,9 @@ from torch import Tensor
 from apexjit.runtime.kernel import ceil_div, kernel, multiprocessors, power_of_two_above
 
 _WIDEST, _FORWARD_BYTES, _BACKWARD_BYTES, _PROGRAMS_PER_SM, _SHORTEST_RUN = 256, 8192, 2048, 16, 8
+
+# Triton drops assertions without this option, which its older interpreters refuse.
+_KEEP_ASSERTS = {} if os.environ.get("TRITON_INTERPRET") == "1" else {"debug": True}
 
 
 @triton.jit
@@ -78,11 +83,10 @@ def _backward(
         total += dy * _read(factor_ptr, at, mask)
         if dfactor_ptr is not None:
             tl.store(dfactor_ptr + at, dy * _read(table_ptr, key * width + col, mask), mask)
-        ends = next_key != key
-        whole = ends & (key != inherited)
-        tl.store(dtable_ptr + key * width + col, total, mask & whole)
-        piece = (2 * run + (key != inherited)) * width + col
-        tl.store(pieces_ptr + piece, total, mask & ~whole & (ends | (step == length)))
+        began, ends = key != inherited, next_key != key
+        tl.store(dtable_ptr + key * width + col, total, mask & began & ends)
+        is_piece = (ends & (key == inherited)) | ((next_key == key) & (step == length))
+        tl.store(pieces_ptr + (2 * run + began) * width + col, total, mask & is_piece)
         total = tl.where(ends, 0.0, total)
         key, row = next_key, next_row
 
@@ -119,7 +123,7 @@ def forward(table: Tensor, factor: Tensor, index: Tensor, y: Tensor) -> None:
     block, cols, strips = _tile(y, _FORWARD_BYTES)
     _forward(
         (ceil_div(rows, block) * strips,), table, factor, index, y, rows, len(table), width,
-        ROWS=block, COLS=cols, debug=True,
+        ROWS=block, COLS=cols, **_KEEP_ASSERTS,
     )  # fmt: skip
 
 
@@ -131,7 +135,7 @@ def backward(
     # A radix sort makes a pass for each byte of the keys.
     narrow = torch.int16 if entries <= 2**15 else torch.int32 if entries <= 2**31 else torch.int64
     keys = index.new_empty(rows, dtype=narrow)
-    _sort_keys((ceil_div(rows, 1024),), index, keys, rows, entries, ROWS=1024, debug=True)
+    _sort_keys((ceil_div(rows, 1024),), index, keys, rows, entries, ROWS=1024, **_KEEP_ASSERTS)
     keys, order = keys.sort(stable=True)
 
     block, cols, strips = _tile(dy, _BACKWARD_BYTES)

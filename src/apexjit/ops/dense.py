@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from apexjit.ops.autocast import autocast, autocast_dtype
-from apexjit.ops.gradients import differentiable_backward, needs_graph, one_per_input
+from apexjit.ops.gradients import differentiable_backward, eager_apply, needs_graph, one_per_input
 from apexjit.ops.tracing import being_transformed
 from apexjit.runtime import fallback, kernels_forced, use_kernels
 from apexjit.runtime.lazy import LazyModule
@@ -41,7 +41,7 @@ def chain(tensors: Tensors, activations: Activations) -> Tensor:
         check(tensors)
         return twin(tensors, activations)
     if needs_graph(*tensors):
-        return Chain.apply(*tensors, activations)
+        return _apply_chain(*tensors, activations)
     return forward(tensors, activations, keep=False)[0]
 
 
@@ -69,7 +69,11 @@ class Chain(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return one_per_input(ctx, *backward_from_saved(ctx, grad, (*ctx.needs_input_grad, False)))
+        wanted = (*ctx.needs_input_grad, False)  # a subclass may leave out the last bias
+        return one_per_input(ctx, *backward_from_saved(ctx, grad, wanted))
+
+
+_apply_chain = eager_apply(Chain)
 
 
 def forward_and_save(ctx: Any, tensors: Tensors, activations: Activations) -> Tensor:
@@ -153,7 +157,7 @@ def forward(
     activations: Activations,
     keep: bool = True,
     buffers: Sequence[Tensor | None] | None = None,
-) -> tuple[Tensor, list[Tensor], list[Tensor | None]]:
+) -> tuple[Tensor, list[Tensor], list[Any]]:
     """The output, and with `keep` what backward needs: `hidden` and `kept`.
 
     `hidden` has the outputs of all layers but the last. `kept` has, for each layer, what its
