@@ -201,7 +201,7 @@ def test_second_derivatives_and_transforms(device, name):
     ours, expected = (lambda x, f=f: f(x, *others) for f in (function, oracle))
     unary.assert_second_derivatives_agree(ours, expected, x)
     got = torch.vmap(torch.func.grad(lambda x: ours(x).sum()))(x[None])[0]
-    assert_matches(got, torch.func.grad(lambda x: expected(x).sum())(x.double()))
+    assert_matches(got, unary.value_and_gradient(expected, x.double(), torch.ones_like(x))[1])
 
 
 def test_tables_get_no_gradient(device):

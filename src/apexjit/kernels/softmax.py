@@ -52,7 +52,7 @@ def _scores(x_ptr, mask_ptr, col, width, visible, readable, scale, masked_score)
     alive = 1
     if mask_ptr is not None:
         # Longer runs of bytes would give the scores another layout than the output has.
-        pointers = tl.max_contiguous(mask_ptr + col, [1, min(8, col.shape[1])])
+        pointers = tl.max_contiguous(mask_ptr + col, [1, 8])
         masked = tl.load(pointers, (col < width) & (col < readable), other=1) != 0
         scores = tl.where(masked, masked_score, scores)
         alive = tl.max(tl.where(masked, 0, 1), 1)[:, None]

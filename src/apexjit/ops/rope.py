@@ -132,16 +132,15 @@ class Rotate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *layout, transposed = ctx.settings
+        fields = *ctx.saved_tensors, *ctx.layout
         if torch.is_grad_enabled() and not is_compiling():
-            rotation = Rotation(*ctx.saved_tensors, *layout)
-            return one_per_input(ctx, rotate(grad, rotation, not transposed))
-        return one_per_input(ctx, forward(grad, *ctx.saved_tensors, *layout, not transposed))
+            return one_per_input(ctx, rotate(grad, Rotation(*fields), not ctx.transposed))
+        return one_per_input(ctx, forward(grad, *fields, not ctx.transposed))  # type: ignore[call-arg]
 
 
 def forward_and_save(ctx: Any, x: Tensor, rotation: Rotation, transposed: bool = False) -> Tensor:
     ctx.save_for_backward(*rotation[:5])
-    ctx.settings = rotation.image_width, rotation.batch_major, transposed
+    ctx.layout, ctx.transposed = (rotation.image_width, rotation.batch_major), transposed
     return forward(x, *rotation, transposed)
 
 

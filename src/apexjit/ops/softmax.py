@@ -71,7 +71,7 @@ class Softmax(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # The saved output carries a graph, so the twin's second derivatives are right.
         run = _twin_backward if torch.is_grad_enabled() and not is_compiling() else backward
-        return one_per_input(ctx, run(grad, *ctx.saved_tensors, ctx.scale, ctx.causal))
+        return one_per_input(ctx, run(grad, ctx.saved_tensors[0], ctx.scale, ctx.causal))
 
 
 def forward_and_save(
@@ -152,7 +152,9 @@ def backward(grad: Tensor, y: Tensor, scale: float, causal: bool) -> Tensor:
 
 
 def _twin_backward(grad: Tensor, y: Tensor, scale: float, causal: bool) -> Tensor:
-    dx = torch._softmax_backward_data(grad.tril() if causal else grad, y, -1, y.dtype).mul_(scale)
+    wide = torch.promote_types(y.dtype, torch.float32)
+    grad = (grad.tril() if causal else grad).to(wide)
+    dx = torch._softmax_backward_data(grad, y.to(wide), -1, wide).mul_(scale).to(y.dtype)
     return dx.tril_() if causal else dx
 
 

@@ -15,7 +15,7 @@ class SoftmaxCrossEntropyLoss(cross_entropy.CrossEntropy):
     """
 
     @staticmethod
-    def forward(  # type: ignore[override]
+    def forward(
         ctx: Any,
         logits: Tensor,
         labels: Tensor,
