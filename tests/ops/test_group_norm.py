@@ -129,3 +129,10 @@ def test_two_billion_elements(kernel_device):
     assert x.numel() > 2**31
     assert_matches(y[-1, :2], expected[0, :2])
     assert_matches(x.grad[-1, :2], last.grad[0, :2])
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_of_one_sample_serves_a_batch(device):
+    x, (weight, bias) = torch.randn(3, 6, 4, device=device), parameters(6, device, F32)
+    traced = torch.jit.trace(lambda x: ours(x, weight, bias, 2, True), x[:1])
+    assert_matches(traced(x), group_norm_oracle(x.double(), weight, bias, 2, True))

@@ -154,3 +154,16 @@ def test_conversion_names_what_it_cannot_keep():
         convert_syncbn_model(BatchNormAct(3))
     with pytest.raises(ValueError, match="Run the model once"):
         convert_syncbn_model(nn.LazyBatchNorm2d())
+
+
+def test_function_compiles_to_one_graph(real_device):
+    x = torch.randn(4, 5, 3, device=real_device)
+    mean, var = (torch.zeros(5, device=real_device) for _ in range(2))
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def function(x, weight, bias):
+        return SyncBatchnormFunction.apply(x, None, weight, bias, mean, var, EPS)
+
+    tensors = [x, *parameters(5, real_device, F32)]
+    check(function, lambda x, weight, bias: batch_norm_oracle(x, None, weight, bias), tensors)
+    assert_matches(var, by_channel(x).var(1))

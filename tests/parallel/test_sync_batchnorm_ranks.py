@@ -228,7 +228,7 @@ def test_training_equals_one_process(rank, level, dtype):
     batches = torch.randn(3, 2, 12, 8).to(rank.device, stored)
     ours = trained(convert_syncbn_model(copy.deepcopy(model)), DistributedDataParallel, rank.share)
     apart = trained(copy.deepcopy(model), DistributedDataParallel, rank.share)
-    expected = trained(model, lambda model: model, lambda batch: batch)
+    expected = trained(model.float(), lambda model: model, torch.Tensor.float)
     assert_matches(ours, expected, dtype)
     if rank.size > 1:  # the comparison is fine enough to notice statistics that are not shared
         with pytest.raises(AssertionError):

@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 
 from apexjit.ops import channel_norm, channels
 from apexjit.ops.channels import Activation, Running
+from apexjit.ops.tracing import being_transformed
 from apexjit.runtime import kernels_forced, use_kernels
 
 # Below these sizes the host is the limit, and torch's native operator costs it less than a Python
@@ -82,6 +83,7 @@ def _torch_serves(
         return False
     faster = (
         is_compiling()  # Inductor fuses it with its neighbours
+        or being_transformed()
         or not use_kernels(x)
         or (
             x.nbytes < _NATIVE_BYTES

@@ -148,7 +148,8 @@ class ChannelNorm(torch.autograd.Function):
 
 def _gather(row: Tensor, process_group: Any) -> Tensor:
     rows = row.new_empty((dist.get_world_size(process_group), *row.shape[1:]))
-    dist.all_gather_into_tensor(rows, row, group=process_group)
+    renamed = hasattr(dist, "all_gather_single")
+    (dist.all_gather_single if renamed else dist.all_gather_into_tensor)(rows, row, process_group)
     return rows
 
 

@@ -27,6 +27,7 @@ Activation = Literal["", "relu", "silu"]
 class Layout(NamedTuple):
     axis: int  # the dimension that holds the channels
     groups: int
+    per_sample: bool
     sizes: tuple[int, int, int, int]  # the memory, as [samples, outer, channels, inner]
 
 
@@ -75,7 +76,9 @@ def arrange(x: Tensor, axis: int, groups: int | None = None) -> tuple[Tensor, La
     batch, channels, length = shape[0], shape[axis], prod(shape[2:] if axis == 1 else shape[1:-1])
     samples, batch = (1, batch) if groups is None else (batch, 1)
     outer, inner = (batch * length, 1) if last else (batch, length)
-    return x, Layout(axis, groups or channels, (samples, outer, channels, inner))
+    return x, Layout(
+        axis, groups or channels, groups is not None, (samples, outer, channels, inner)
+    )
 
 
 def laid_out_as(x: Tensor, tensor: Tensor) -> Tensor:
@@ -265,7 +268,7 @@ def _ungrouped(values: Tensor, x: Tensor, layout: Layout) -> Tensor:
 
 
 def _positions(layout: Layout) -> tuple[int, ...]:
-    return (0, 3) if layout.sizes[0] == 1 else (3,)
+    return (3,) if layout.per_sample else (0, 3)
 
 
 def _per_group(table: Tensor, row: int) -> Tensor:
