@@ -136,6 +136,14 @@ def test_compiles_as_one_graph(real_device, bias):
         assert_right(net, torch.randn(2, 4, 6, device=real_device), compiled)
 
 
+@pytest.mark.compiler
+def test_inductor_with_any_batch_size(real_device):
+    net = MLP(SIZES[:2]).to(real_device)
+    compiled = torch.compile(through_function(net), fullgraph=True, dynamic=True)
+    for rows in 3, 8:
+        assert_right(net, torch.randn(rows, 6, device=real_device), compiled)
+
+
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_compiled_module(device, activation, bias):

@@ -19,9 +19,9 @@ _kernels = LazyModule("apexjit.kernels.index_mul")
 
 
 def multiply(table: Tensor, factor: Tensor, index: Tensor) -> Tensor:
-    if not is_compiling() and being_transformed():
+    if is_compiling() or being_transformed() or not use_kernels(factor):
         check(table, factor, index)
-        return (_widened(table)[index] * factor).to(factor.dtype)
+        return (_gather(_widened(table), index) * factor).to(factor.dtype)
     if needs_graph(table, factor):
         return Product.apply(table, factor, index)
     return forward(table, factor, index)
@@ -104,7 +104,7 @@ def forward(table: Tensor, factor: Tensor, index: Tensor) -> Tensor:
         with fallback:
             _kernels.forward(table.contiguous(), factor, index.contiguous(), y)
             return y
-    return table[index].mul_(factor)
+    return _gather(table, index).mul_(factor)
 
 
 def backward(
@@ -123,7 +123,14 @@ def backward(
             return dtable, dfactor
     terms = _widened(grad) * factor
     dtable = terms.new_zeros(table.shape).index_put_((index,), terms, accumulate=True)
-    return dtable.to(table.dtype), table[index].mul_(grad) if wants_factor else None
+    return dtable.to(table.dtype), _gather(table, index).mul_(grad) if wants_factor else None
+
+
+def _gather(table: Tensor, index: Tensor) -> Tensor:
+    """`table[index]`, but faster, and with a gradient that repeats on a CPU too."""
+    if is_compiling():  # Inductor would wrap an index that is still negative a second time
+        return table[index]
+    return torch.embedding(table, index.add(index < 0, alpha=table.shape[0]).to(table.device))
 
 
 def _widened(tensor: Tensor) -> Tensor:

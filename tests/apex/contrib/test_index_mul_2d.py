@@ -115,7 +115,7 @@ def test_frozen_input(device, trained):
 @pytest.mark.parametrize("changed", range(3))
 def test_changing_an_input_before_backward_raises(device, changed):
     inputs = make(device, 4, 6, 3)
-    y = index_mul_2d(*inputs)
+    y = IndexMul2d_.apply(*inputs)
     inputs[changed].detach().zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         y.sum().backward()
