@@ -7,6 +7,7 @@ apexjit is imported.
 import importlib.util
 import os
 import shutil
+import sys
 
 import pytest
 import torch
@@ -63,6 +64,14 @@ def real_device(request):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _forget_amp():
+    """amp's state is process-wide, and O1 leaves autocast on."""
+    yield
+    if amp := sys.modules.get("apex.amp"):
+        amp._amp_state.reset()
 
 
 def pytest_runtest_setup(item):

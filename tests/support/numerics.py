@@ -11,15 +11,15 @@ TOLERANCE = {F16: 2**-10, BF16: 2**-7, F32: 1e-5, F64: 1e-12}
 
 
 def assert_matches(got, oracle, precision=None):
-    """Each element is within the tolerance of `precision`, relative to itself plus the mean size."""
+    """Each element is within tolerance, relative to its own size plus the typical one."""
     assert got.shape == oracle.shape
-    oracle = oracle.detach().double().cpu()
+    oracle = oracle.detach().to(got.device, F64)
     tolerance = TOLERANCE[precision or got.dtype]
     finite = oracle[oracle.isfinite()]
     typical = finite.square().mean().sqrt().item() if finite.numel() else 0
     smallest = 2**-24 if got.dtype is F16 else 0
     torch.testing.assert_close(
-        got.detach().double().cpu(),
+        got.detach().double(),
         oracle,
         rtol=tolerance,
         atol=tolerance * typical + smallest,

@@ -172,12 +172,18 @@ class _FusedNorm(nn.Module):
                 nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.weight, None if self._rms else self.bias
+        rms, shape = self._rms, self.normalized_shape
         if torch.jit.is_scripting():
-            dtype = output_dtype(input, weight, self._rms, self._mixed)
-            return twin(input, self.normalized_shape, weight, bias, self.eps, self._rms, dtype)
-        settings = self.eps, self._rms, self._mixed, self.memory_efficient
-        return normalize(input, self.normalized_shape, weight, bias, *settings)
+            dtype = output_dtype(input, self.weight, rms, self._mixed)
+            bias = None if self._rms else self.bias
+            return twin(input, shape, self.weight, bias, self.eps, rms, dtype)
+        # `self.weight` gets here too, but by way of a failed lookup that costs 5% of a small call.
+        own = self._parameters
+        weight = own["weight"] if "weight" in own else self.weight  # noqa: SIM401
+        bias = None if rms else own["bias"] if "bias" in own else self.bias  # noqa: SIM401
+        return normalize(
+            input, shape, weight, bias, self.eps, rms, self._mixed, self.memory_efficient
+        )
 
     def extra_repr(self) -> str:
         affine = self.elementwise_affine

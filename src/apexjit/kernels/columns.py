@@ -3,9 +3,9 @@
 import triton.language as tl
 from torch import Tensor
 
-from apexjit.runtime.kernel import ceil_div, kernel
+from apexjit.runtime.kernel import ceil_div, kernel, power_of_two_above
 
-_ROWS, _COLS = 128, 32
+_TILE, _PROGRAMS = 4096, 256
 
 
 @kernel(counters=["rows"])
@@ -28,5 +28,8 @@ def _sum_columns(
 def sum_columns(partials: Tensor, first: Tensor, second: Tensor | None = None) -> None:
     """Sum float32 `partials` [outputs, rows, width] over its rows, into one or two outputs."""
     outputs, rows, width = partials.shape
-    grid = ceil_div(width, _COLS), outputs
-    _sum_columns(grid, partials, first, second, rows, width, ROWS=_ROWS, COLS=_COLS, num_warps=8)
+    cols = min(max(8, power_of_two_above(width) // _PROGRAMS), _TILE // 4)
+    _sum_columns(
+        (ceil_div(width, cols), outputs), partials, first, second, rows, width,
+        ROWS=_TILE // cols, COLS=cols, num_warps=8,
+    )  # fmt: skip

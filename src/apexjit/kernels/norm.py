@@ -4,7 +4,6 @@ A program holds whole rows in registers, so each tensor crosses the memory bus o
 for that are cut into tiles, after a first kernel has taken the sums along them.
 """
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -13,14 +12,31 @@ import triton.language as tl
 from torch import Tensor
 
 from apexjit.kernels.columns import sum_columns
-from apexjit.runtime.kernel import ceil_div, kernel, multiprocessors, power_of_two_above
+from apexjit.runtime.kernel import (
+    ceil_div,
+    kernel,
+    multiprocessors,
+    power_of_two_above,
+    shared_memory,
+)
 
 _WIDEST_FORWARD, _WIDEST_BACKWARD, _TILE = 32768, 16384, 4096
+_WIDEST_HELD_GAIN = (
+    8192  # beyond this, backward reloads the weight rather than keep it in registers
+)
 
 
 @triton.jit
 def _read(pointer, at, mask):
     return tl.load(pointer + at, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _gain(weight_ptr, col, width):
+    if weight_ptr is None:
+        return tl.full(col.shape, 1.0, tl.float32)
+    else:
+        return _read(weight_ptr, col, col < width)
 
 
 @kernel
@@ -67,135 +83,155 @@ def _forward(
         invvar = tl.rsqrt(tl.sum(x * x, 1)[:, None] / width + eps)
         if invvar_ptr is not None:
             tl.store(invvar_ptr + row, invvar, row < rows)
-    y = x * invvar
-    if weight_ptr is not None:
-        y *= _read(weight_ptr, col, col < width)
+    y = x * invvar * _gain(weight_ptr, col, width)
     if bias_ptr is not None:
         y += _read(bias_ptr, col, col < width)
     tl.store(y_ptr + at, y, mask)
 
 
 @triton.jit
-def _backward_inputs(
-    dy_ptr, kept_ptr, mean_ptr, invvar_ptr, weight_ptr, bias_ptr, row, col, rows, width, floor,
-    LEAN: tl.constexpr, POLICY: tl.constexpr,
-):  # fmt: skip
-    """The gradient, the gradient times the weight, the normalized input and the rows' invvar."""
+def _backward_terms(
+    dy_ptr, kept_ptr, gain, bias_ptr, mean, invvar, row, col, rows, width, floor, LEAN: tl.constexpr
+):
+    """The gradient, the normalized input, and the pair of terms that are summed along a row."""
     at, mask = row * width + col, (row < rows) & (col < width)
-    dy = tl.load(dy_ptr + at, mask, other=0.0, eviction_policy=POLICY).to(tl.float32)
-    normalized = tl.load(kept_ptr + at, mask, other=0.0, eviction_policy=POLICY).to(tl.float32)
-    invvar = _read(invvar_ptr, row, row < rows)
-    weighted = dy
-    if weight_ptr is not None:
-        weight = tl.load(weight_ptr + col, col < width, other=0.0).to(tl.float32)
-        weighted = dy * weight
+    dy, normalized = _read(dy_ptr, at, mask), _read(kept_ptr, at, mask)
     if LEAN:
         if bias_ptr is not None:
             normalized -= _read(bias_ptr, col, col < width)
-        if weight_ptr is not None:
-            normalized /= tl.where(weight < 0, -1.0, 1.0) * tl.maximum(tl.abs(weight), floor)
-            bound = tl.sqrt(width + 0.0)
-            normalized = tl.minimum(tl.maximum(normalized, -bound), bound)
+        normalized /= tl.where(gain < 0, -1.0, 1.0) * tl.maximum(tl.abs(gain), floor)
+        bound = tl.sqrt(width + 0.0)
+        normalized = tl.minimum(tl.maximum(normalized, -bound), bound)
     else:
-        if mean_ptr is not None:
-            normalized -= _read(mean_ptr, row, row < rows)
-        normalized *= invvar
-    return dy, weighted, normalized, invvar
+        normalized = (normalized - mean) * invvar
+    return dy, normalized, tl.join(dy * gain * normalized, dy * gain)
 
 
 @kernel(counters=["rows"])
-def _row_moments(
-    dy_ptr, kept_ptr, mean_ptr, invvar_ptr, weight_ptr, bias_ptr, moments_ptr, rows, width, floor,
+def _row_sums(
+    dy_ptr, kept_ptr, mean_ptr, invvar_ptr, weight_ptr, bias_ptr, sums_ptr, rows, width, floor,
     LEAN: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    along, total = tl.zeros([COLS], tl.float32), tl.zeros([COLS], tl.float32)
+    mean = 0.0 if mean_ptr is None else tl.load(mean_ptr + row)
+    invvar = tl.load(invvar_ptr + row)
+    sums = tl.zeros([COLS, 2], tl.float32)
     for start in range(0, width, COLS):
-        _, weighted, normalized, _ = _backward_inputs(
-            dy_ptr, kept_ptr, mean_ptr, invvar_ptr, weight_ptr, bias_ptr,
-            row, start + tl.arange(0, COLS), rows, width, floor, LEAN, "",
-        )  # fmt: skip
-        along += weighted * normalized
-        total += weighted
-    tl.store(moments_ptr + 2 * row, tl.sum(along))
-    tl.store(moments_ptr + 2 * row + 1, tl.sum(total))
+        col = start + tl.arange(0, COLS)
+        gain = _gain(weight_ptr, col, width)
+        _, _, terms = _backward_terms(
+            dy_ptr, kept_ptr, gain, bias_ptr, mean, invvar, row, col, rows, width, floor, LEAN
+        )
+        sums += terms
+    tl.store(sums_ptr + 2 * row + tl.arange(0, 2), tl.sum(sums, 0))
 
 
 @triton.jit
-def _prefetch(pointer, row, col, rows, width, COLS: tl.constexpr):
-    STEP: tl.constexpr = 1024 // pointer.dtype.element_ty.primitive_bitwidth
-    line = tl.minimum(tl.arange(0, COLS // STEP)[None, :] * STEP, width - 1)
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l",
-        [pointer + tl.minimum(row, rows - 1) * width + line], tl.int32, False, 1,
-    )  # fmt: skip
+def _leave_partials(
+    partials_ptr, dweight, dbias, col, width, DWEIGHT: tl.constexpr, DBIAS: tl.constexpr
+):
+    at = tl.program_id(0).to(tl.int64) * width + col
+    if DWEIGHT:
+        tl.store(partials_ptr + at, tl.sum(dweight, 0), col < width)
+        at += tl.num_programs(0).to(tl.int64) * width
+    if DBIAS:
+        tl.store(partials_ptr + at, tl.sum(dbias, 0), col < width)
 
 
 @kernel(counters=["rows"])
 def _backward(
-    dy_ptr, kept_ptr, mean_ptr, invvar_ptr, weight_ptr, bias_ptr, moments_ptr,
-    dx_ptr, dweight_ptr, dbias_ptr, rows, width, floor,
-    RMS: tl.constexpr, LEAN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-    STAGES: tl.constexpr, RELOAD: tl.constexpr, PREFETCH: tl.constexpr,
+    dy_ptr, kept_ptr, mean_ptr, invvar_ptr, weight_ptr, bias_ptr, sums_ptr, dx_ptr, partials_ptr,
+    rows, width, floor,
+    RMS: tl.constexpr, LEAN: tl.constexpr, DWEIGHT: tl.constexpr, DBIAS: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, TAIL: tl.constexpr, HOLD_GAIN: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Each program takes every n-th block of rows and leaves one partial row of dweight and dbias."""
-    program, programs = tl.program_id(0).to(tl.int64), tl.num_programs(0)
-    col = tl.program_id(1) * COLS + tl.arange(0, COLS)[None, :]
-    dweight, dbias = tl.zeros([ROWS, COLS], tl.float32), tl.zeros([ROWS, COLS], tl.float32)
-    for block in tl.range(program, tl.cdiv(rows, ROWS), programs, num_stages=STAGES):
-        row = block * ROWS + tl.arange(0, ROWS)[:, None].to(tl.int64)
-        if PREFETCH:
-            _prefetch(dy_ptr, row + PREFETCH * programs * ROWS, col, rows, width, COLS)
-            _prefetch(kept_ptr, row + PREFETCH * programs * ROWS, col, rows, width, COLS)
-        dy, weighted, normalized, invvar = _backward_inputs(
-            dy_ptr, kept_ptr, mean_ptr, invvar_ptr, weight_ptr, bias_ptr,
-            row, col, rows, width, floor, LEAN, "",
-        )  # fmt: skip
+    """Each program takes every n-th block of rows and leaves one partial row of dweight and dbias.
+
+    A tile's width must be a power of two, and padding a wide row to one runs out of registers. With
+    TAIL, a second tile of half the width covers the rest of the row.
+    """
+    head = tl.program_id(1) * COLS + tl.arange(0, COLS)
+    # Full tiles: a weight loaded as one row would get a layout of its own, at half the speed.
+    col = head[None, :] + tl.zeros([ROWS, 1], tl.int32)
+    held = _gain(weight_ptr, col, width)
+    dweight, dbias = tl.zeros(col.shape, tl.float32), tl.zeros(col.shape, tl.float32)
+    if TAIL:
+        tail = COLS + tl.arange(0, COLS // 2)
+        col2 = tail[None, :] + tl.zeros([ROWS, 1], tl.int32)
+        held2 = _gain(weight_ptr, col2, width)
+        dweight2, dbias2 = tl.zeros(col2.shape, tl.float32), tl.zeros(col2.shape, tl.float32)
+
+    first, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(rows, ROWS)
+    for block in tl.range(first, blocks, tl.num_programs(0), num_stages=STAGES):
+        row = block * ROWS + tl.arange(0, ROWS)[:, None]
+        mean = 0.0 if mean_ptr is None else _read(mean_ptr, row, row < rows)
+        invvar = _read(invvar_ptr, row, row < rows)
+        gain = held if HOLD_GAIN else _gain(weight_ptr, col, width)
+        dy, normalized, terms = _backward_terms(
+            dy_ptr, kept_ptr, gain, bias_ptr, mean, invvar, row, col, rows, width, floor, LEAN
+        )
         dweight += dy * normalized
         dbias += dy
-        if moments_ptr is None:
-            along = tl.sum(weighted * normalized, 1)[:, None]
-            total = 0.0 if RMS else tl.sum(weighted, 1)[:, None]
+        if sums_ptr is None:
+            sums = tl.sum(terms, 1)
         else:
-            along = _read(moments_ptr, 2 * row, row < rows)
-            total = 0.0 if RMS else _read(moments_ptr, 2 * row + 1, row < rows)
-        if RELOAD:
-            dy, weighted, normalized, invvar = _backward_inputs(
-                dy_ptr, kept_ptr, mean_ptr, invvar_ptr, weight_ptr, bias_ptr,
-                row, col, rows, width, floor, LEAN, "evict_first",
-            )  # fmt: skip
-        dx = (weighted - normalized * (along / width) - total / width) * invvar
+            sums = _read(sums_ptr, 2 * row + tl.arange(0, 2)[None, :], row < rows)
+        if TAIL:
+            gain2 = held2 if HOLD_GAIN else _gain(weight_ptr, col2, width)
+            dy2, normalized2, terms2 = _backward_terms(
+                dy_ptr, kept_ptr, gain2, bias_ptr, mean, invvar, row, col2, rows, width, floor, LEAN
+            )
+            dweight2 += dy2 * normalized2
+            dbias2 += dy2
+            sums += tl.sum(terms2, 1)
+        slope, level = tl.split(sums / width)
+        slope, level = slope[:, None], 0.0 if RMS else level[:, None]
+        dx = (dy * gain - normalized * slope - level) * invvar
         tl.store(dx_ptr + row * width + col, dx, (row < rows) & (col < width))
-    if dweight_ptr is not None:
-        tl.store(dweight_ptr + program * width + col, tl.sum(dweight, 0)[None, :], col < width)
-    if dbias_ptr is not None:
-        tl.store(dbias_ptr + program * width + col, tl.sum(dbias, 0)[None, :], col < width)
+        if TAIL:
+            dx2 = (dy2 * gain2 - normalized2 * slope - level) * invvar
+            tl.store(dx_ptr + row * width + col2, dx2, (row < rows) & (col2 < width))
+
+    _leave_partials(partials_ptr, dweight, dbias, head, width, DWEIGHT, DBIAS)
+    if TAIL:
+        _leave_partials(partials_ptr, dweight2, dbias2, tail, width, DWEIGHT, DBIAS)
 
 
 class _Shape(NamedTuple):
     rows: int
     cols: int
     warps: int
-    programs_per_sm: int = 0
+    programs_per_sm: int = 1
     stages: int = 1
-    reload: bool = False
-    prefetch: int = 0
+    tail: bool = False
 
 
-@cache
-def _forward_shape(cols: int, element_size: int) -> _Shape:
+def _forward_shape(width: int) -> _Shape:
+    cols = power_of_two_above(width)
     if cols > _WIDEST_FORWARD:
-        return _Shape(1, _TILE, 8)
-    return _Shape(max(1, 2048 // cols), cols, min(32, max(4, cols // 1024)))
+        return _Shape(1, _TILE, warps=8)
+    rows = max(1, 2048 // cols)
+    # Few warps make for short reductions: 32 warps on 16,384 columns took 1.5 times as long as 8.
+    per_thread = 16 if cols <= 128 else 32 if cols <= 4096 else 64
+    return _Shape(rows, cols, warps=rows * cols // (32 * per_thread))
 
 
-@cache
-def _backward_shape(cols: int, element_size: int) -> _Shape:
+def _backward_shape(width: int, element_size: int, lean: bool, shared_bytes: int) -> _Shape:
+    cols = power_of_two_above(width)
     if cols > _WIDEST_BACKWARD:
-        return _Shape(1, _TILE, 8, 2)
-    return _Shape(
-        max(1, 2048 // cols), cols, min(16, max(4, cols // 512)), max(1, min(4, 8192 // cols))
-    )
+        cols, tail = _TILE, False
+    elif tail := cols > 4096 and 4 * width <= 3 * cols:
+        cols //= 2
+    rows = max(1, 2048 // cols)
+    elements = rows * cols + tail * cols // 2
+    warps = 16 if elements > 8192 else 4 if cols in (1024, 2048) else 8
+    programs = min(3 if cols < 1024 else 4, max(1, 16384 // (elements * element_size)))
+    # Three stages keep two blocks of rows in flight through shared memory, which is worth 20 to 30%
+    # on an H200. The widest rows have no registers to spare for that.
+    loads = 2 + lean + (elements > _WIDEST_HELD_GAIN)
+    fits = 2 * loads * elements * element_size * programs + 1024 <= shared_bytes
+    return _Shape(rows, cols, warps, programs, 3 if fits and elements < 16384 else 1, tail)
 
 
 def forward(
@@ -210,7 +246,7 @@ def forward(
     rms: bool,
 ) -> None:
     """Fill `y`, and the statistics if they are given. All tensors are contiguous."""
-    rows, shape = x.numel() // width, _forward_shape(power_of_two_above(width), x.element_size())
+    rows, shape = x.numel() // width, _forward_shape(width)
     tiles = ceil_div(width, shape.cols)
     if tiles > 1:
         if invvar is None:
@@ -241,24 +277,23 @@ def backward(
 ) -> None:
     """Fill `dx`, and the parameters' gradients if they are given. All tensors are contiguous."""
     rows = dy.numel() // width
-    shape = _backward_shape(power_of_two_above(width), max(dy.element_size(), kept.element_size()))
-    tiles = ceil_div(width, shape.cols)
+    element_size = max(t.element_size() for t in (dy, kept, weight, bias) if t is not None)
+    shape = _backward_shape(width, element_size, lean, shared_memory(dy.device))
+    tiles = 1 if shape.tail else ceil_div(width, shape.cols)
     inputs = dy, kept, mean, invvar, weight, bias if lean else None
-    moments = None
+    sizes, sums = (rows, width, smallest_gain), None
     if tiles > 1:
-        moments = dy.new_empty(rows, 2, dtype=torch.float32)
-        sizes = rows, width, smallest_gain
-        _row_moments((rows,), *inputs, moments, *sizes, LEAN=lean, COLS=_TILE, num_warps=8)
+        sums = dy.new_empty(rows, 2, dtype=torch.float32)
+        _row_sums((rows,), *inputs, sums, *sizes, LEAN=lean, COLS=_TILE, num_warps=8)
     resident = max(1, multiprocessors(dy.device) * shape.programs_per_sm // tiles)
     programs = min(ceil_div(rows, shape.rows), resident)
     wanted = [gradient for gradient in (dweight, dbias) if gradient is not None]
-    partials = dy.new_empty(len(wanted), programs, width, dtype=torch.float32)
+    partials = dy.new_empty(len(wanted), programs, width, dtype=torch.float32) if wanted else None
     _backward(
-        (programs, tiles), *inputs, moments, dx,
-        None if dweight is None else partials, None if dbias is None else partials[-1],
-        rows, width, smallest_gain,
-        RMS=rms, LEAN=lean, ROWS=shape.rows, COLS=shape.cols, num_warps=shape.warps,
-        STAGES=shape.stages, RELOAD=shape.reload, PREFETCH=shape.prefetch,
+        (programs, tiles), *inputs, sums, dx, partials, *sizes,
+        RMS=rms, LEAN=lean, DWEIGHT=dweight is not None, DBIAS=dbias is not None,
+        ROWS=shape.rows, COLS=shape.cols, TAIL=shape.tail, STAGES=shape.stages,
+        HOLD_GAIN=tiles > 1 or width <= _WIDEST_HELD_GAIN, num_warps=shape.warps,
     )  # fmt: skip
-    if wanted:
+    if partials is not None:
         sum_columns(partials, *wanted)

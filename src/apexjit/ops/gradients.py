@@ -16,6 +16,11 @@ def needs_graph(*tensors: Tensor | None) -> bool:
     return False
 
 
+def eager_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` less its Python prelude, which only compilers and transforms need."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def one_per_input(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
     """Pad or cut to the arguments that `apply` was given, which `torch.compile` insists on."""
     count = len(ctx.needs_input_grad)

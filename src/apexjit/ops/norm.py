@@ -16,12 +16,16 @@ from apexjit.ops.autocast import autocast_dtype
 from apexjit.ops.gradients import (
     GradientHandle,
     differentiable_backward,
+    eager_apply,
     needs_graph,
     one_per_input,
 )
 from apexjit.ops.tracing import being_transformed, operator
 from apexjit.runtime import fallback, kernels_forced, use_kernels
 from apexjit.runtime.lazy import LazyModule
+from apexjit.runtime.replay import replayed
+
+Results = tuple[Tensor, Tensor | None, Tensor | None]
 
 _kernels = LazyModule("apexjit.kernels.norm")
 
@@ -29,10 +33,13 @@ _kernels = LazyModule("apexjit.kernels.norm")
 _TORCH_FUSES_RMS = torch.__version__ >= "2.9"
 
 # Below these sizes the host is the limit, and torch's native operator costs it less than a Python
-# Function and a launch do. torch gives a row at least a block, so short rows count as longer.
-_NATIVE_BYTES_TRAINING = 24 * 2**20
+# Function and a launch do. Up to there, every microsecond of Python in `normalize` shows.
+_NATIVE_BYTES_TRAINING = 32 * 2**20
 _NATIVE_BYTES_INFERENCE = 8 * 2**20
-_NATIVE_ROW_BYTES = 512
+_NATIVE_ROW_BYTES = 512  # torch gives each row a block, so a shorter row takes it no less time
+
+_layer_norm, _rms_norm = torch.layer_norm, torch.rms_norm
+_any_autocast = torch._C._is_any_autocast_enabled
 
 
 def output_dtype(
@@ -57,30 +64,34 @@ def normalize(
     lean: bool = False,
 ) -> Tensor:
     """Normalize over the trailing `shape`. With `lean`, backward keeps the output and not `x`."""
-    dtype = output_dtype(x, weight, rms, mixed, autocast_dtype(x))
-    if is_compiling():  # Inductor fuses the twin with its neighbours, which beats a lone kernel
-        native = not (lean or kernels_forced())
-    elif being_transformed():
-        native = True
-    elif needs_graph(x, weight, bias):
-        native = not lean and _prefers_torch(x, shape, weight, rms, _NATIVE_BYTES_TRAINING)
-    elif not (native := _prefers_torch(x, shape, weight, rms, _NATIVE_BYTES_INFERENCE)):
-        return forward(x, shape, weight, bias, eps, rms, dtype, False)[0]
-    if native:
-        return twin(x, shape, weight, bias, eps, rms, dtype)  # type: ignore[arg-type]
-    return Norm.apply(x, weight, bias, shape, eps, rms, dtype, lean)
+    if is_compiling():
+        dtype = output_dtype(x, weight, rms, mixed, autocast_dtype(x))
+        if lean or kernels_forced():
+            return Norm.apply(x, weight, bias, shape, eps, rms, dtype, lean)
+        # Inductor fuses the twin with its neighbours, which beats a kernel on its own.
+        return twin(x, list(shape), weight, bias, eps, rms, dtype)
 
-
-def _prefers_torch(
-    x: Tensor, shape: Sequence[int], weight: Tensor | None, rms: bool, limit: int
-) -> bool:
+    dtype, size = x.dtype, x.nbytes
+    if 0 < (row := prod(shape) * dtype.itemsize) < _NATIVE_ROW_BYTES:
+        size = size // row * _NATIVE_ROW_BYTES
     small = (
-        x.nbytes < limit
-        and x.numel() * _NATIVE_ROW_BYTES < limit * prod(shape)
-        and (weight is None or weight.dtype is x.dtype)
-        and (_TORCH_FUSES_RMS or not rms)
+        (
+            size < _NATIVE_BYTES_INFERENCE
+            or (size < _NATIVE_BYTES_TRAINING and needs_graph(x, weight))
+        )
+        and (weight is None or weight.dtype is dtype)
+        and not (lean or kernels_forced() or (rms and not _TORCH_FUSES_RMS))
     )
-    return (small and not kernels_forced()) or not use_kernels(x)
+    if small and (bias is None or bias.dtype is dtype) and not _any_autocast():
+        return _rms_norm(x, shape, weight, eps) if rms else _layer_norm(x, shape, weight, bias, eps)
+
+    dtype = output_dtype(x, weight, rms, mixed, autocast_dtype(x))
+    recording = needs_graph(x, weight, bias)
+    if small or being_transformed() or not (use_kernels(x) or (lean and recording)):
+        return twin(x, list(shape), weight, bias, eps, rms, dtype)
+    if recording:
+        return _apply_norm(x, weight, bias, shape, eps, rms, dtype, lean)
+    return forward(x, shape, weight, bias, eps, rms, dtype, False)[0]
 
 
 def twin(
@@ -140,9 +151,11 @@ class Norm(torch.autograd.Function):
         kept, mean, invvar, weight, bias, handle = ctx.saved_tensors
         shape, eps, rms, x_dtype, lean = ctx.settings
         if not torch.is_grad_enabled() or is_compiling():
-            trainable = any(ctx.needs_input_grad[1:])
-            saved = (kept, mean, invvar, shape, weight, bias, eps, rms, lean)
-            return one_per_input(ctx, *backward(grad, *saved, x_dtype, trainable))
+            trainable = True in ctx.needs_input_grad[1:]
+            gradients = backward(
+                grad, kept, mean, invvar, shape, weight, bias, eps, rms, lean, x_dtype, trainable
+            )
+            return one_per_input(ctx, *gradients)
         x = kept
         if lean:  # a norm ignores its input's mean, so the input up to that will do
             with torch.no_grad():
@@ -155,8 +168,11 @@ class Norm(torch.autograd.Function):
         return one_per_input(ctx, *differentiable_backward(run, (x, weight, bias), grad))
 
 
+_apply_norm = eager_apply(Norm)
+
+
 class NormWithStatistics(Norm):
-    """Returns what `forward` does, less the mean of an RMS norm. Only the first is differentiable."""
+    """Returns the output, which alone is differentiable, and the statistics that exist."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Any:
@@ -175,7 +191,7 @@ def forward_and_save(
     rms: bool,
     dtype: torch.dtype,
     lean: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> Results:
     y, mean, invvar = forward(x, shape, weight, bias, eps, rms, dtype, True)
     ctx.settings = shape, eps, rms, x.dtype, lean
     handle = None
@@ -213,7 +229,7 @@ def _empty_forward(
     rms: bool,
     dtype: torch.dtype,
     statistics: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> Results:
     rows, _ = _rows_and_width(x, shape, weight, bias)
     wide = _wide_dtype(x)
     return (
@@ -221,6 +237,15 @@ def _empty_forward(
         x.new_empty(rows, dtype=wide) if statistics and not rms else None,
         x.new_empty(rows, dtype=wide) if statistics else None,
     )
+
+
+@replayed
+def _launch_forward(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, *settings: Any
+) -> Results:
+    results = _empty_forward(x, shape, weight, bias, *settings)
+    _kernels.forward(*map(_contiguous, (x, weight, bias)), *results, prod(shape), *settings[:2])
+    return results
 
 
 @operator(
@@ -237,14 +262,13 @@ def forward(
     rms: bool,
     dtype: torch.dtype,
     statistics: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> Results:
     """The output, and with `statistics` each row's mean and inverse standard deviation."""
     if use_kernels(x) and x.numel():
-        y, mean, invvar = _empty_forward(x, shape, weight, bias, eps, rms, dtype, statistics)
         with fallback:
-            inputs = x.contiguous(), _contiguous(weight), _contiguous(bias)
-            _kernels.forward(*inputs, y, mean, invvar, prod(shape), float(eps), rms)
-            return y, mean, invvar
+            return _launch_forward(
+                x, tuple(shape), weight, bias, float(eps), rms, dtype, statistics
+            )
     rows, _ = _rows_and_width(x, shape, weight, bias)
     x, weight, bias = _widened(_wide_dtype(x), x, weight, bias)
     if rms:
@@ -255,6 +279,16 @@ def forward(
     if not statistics:
         return y.to(dtype), None, None
     return y.to(dtype), None if mean is None else mean.view(rows), invvar.view(rows)
+
+
+def _check_saved(
+    grad: Tensor, kept: Tensor, statistics: Sequence[Tensor | None], *parameters: Any
+) -> None:
+    rows, _ = _rows_and_width(kept, *parameters)
+    if grad.shape != kept.shape:
+        raise RuntimeError(f"The gradient has shape {list(grad.shape)}, not {list(kept.shape)}.")
+    if any(statistic is None or statistic.numel() != rows for statistic in statistics):
+        raise RuntimeError(f"Pass the mean and invvar that forward gave for these {rows} rows.")
 
 
 def _empty_backward(
@@ -270,12 +304,22 @@ def _empty_backward(
     lean: bool,
     dtype: torch.dtype,
     trainable: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> Results:
+    _check_saved(grad, kept, [invvar] if rms or lean else [invvar, mean], shape, weight, bias)
     return (
         torch.empty_like(kept, dtype=dtype, memory_format=torch.contiguous_format),
         weight.new_empty(shape) if trainable and weight is not None else None,
         bias.new_empty(shape) if trainable and bias is not None else None,
     )
+
+
+@replayed
+def _launch_backward(*args: Any) -> Results:
+    gradients = _empty_backward(*args)
+    grad, kept, mean, invvar, shape, weight, bias, eps, rms, lean, *_ = args
+    inputs = map(_contiguous, (grad, kept, mean, invvar, weight, bias))
+    _kernels.backward(*inputs, *gradients, prod(shape), _smallest_gain(eps), rms, lean)
+    return gradients
 
 
 @operator(
@@ -297,27 +341,20 @@ def backward(
     lean: bool,
     dtype: torch.dtype,
     trainable: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> Results:
     """The input's gradient in `dtype`, and if `trainable` those of the weight and the bias.
 
     `kept` is the forward pass's input, or with `lean` its output.
     """
-    rows, width = _rows_and_width(kept, shape, weight, bias)
     mean = None if rms or lean else mean
-    if grad.shape != kept.shape:
-        raise RuntimeError(f"The gradient has shape {list(grad.shape)}, not {list(kept.shape)}.")
-    for statistic in (invvar,) if rms or lean else (invvar, mean):
-        if statistic is None or statistic.numel() != rows:
-            raise RuntimeError(f"Pass the mean and invvar that forward gave for these {rows} rows.")
-
-    if use_kernels(kept) and dtype is not torch.float64 and rows * width:
-        saved = (kept, mean, invvar, shape, weight, bias, eps, rms, lean)
-        gradients = _empty_backward(grad, *saved, dtype, trainable)
+    if use_kernels(kept) and dtype is not torch.float64 and kept.numel():
         with fallback:
-            inputs = map(_contiguous, (grad, kept, mean, invvar, weight, bias))
-            _kernels.backward(*inputs, *gradients, width, _smallest_gain(eps), rms, lean)
-            return gradients
+            return _launch_backward(
+                grad, kept, mean, invvar, tuple(shape), weight, bias,
+                float(eps), rms, lean, dtype, trainable,
+            )  # fmt: skip
 
+    _check_saved(grad, kept, [invvar] if rms or lean else [invvar, mean], shape, weight, bias)
     wide = torch.promote_types(dtype, _wide_dtype(kept))
     grad, x, mean, invvar, gain, shift = _widened(wide, grad, kept, mean, invvar, weight, bias)
     scale = _per_row(invvar, x, shape)
@@ -340,7 +377,7 @@ def backward(
 
 
 def _smallest_gain(eps: float) -> float:
-    return max(float(eps), 1e-12)
+    return max(eps, 1e-12)
 
 
 def _recover(

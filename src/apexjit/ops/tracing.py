@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 F = TypeVar("F", bound=Callable[..., Any])
 
 _library = torch.library.Library("apexjit", "FRAGMENT")
+_CAN_FIX_FLOATS = torch.__version__ >= "2.9"
 
 
 def operator(schema: str, fake: Callable[..., Any]) -> Callable[[F], F]:
@@ -29,11 +30,20 @@ def operator(schema: str, fake: Callable[..., Any]) -> Callable[[F], F]:
 
         @wraps(function)
         def call(*args: Any) -> Any:
-            return registered(*args) if is_compiling() else function(*args)
+            return registered(*map(_constant, args)) if is_compiling() else function(*args)
 
         return cast(F, call)
 
     return register
+
+
+def _constant(value: Any) -> Any:
+    """With `dynamic=True`, Dynamo fails on a symbolic float that two Functions share."""
+    if not (_CAN_FIX_FLOATS and isinstance(value, float)):
+        return value
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to import
+
+    return guard_scalar(value)
 
 
 def being_transformed() -> bool:

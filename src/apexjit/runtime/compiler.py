@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 _VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
-_OPTIONS = ("num_warps", "num_stages", "maxnreg")
+_OPTIONS = ("num_warps", "num_stages", "maxnreg", "debug")
 _STRUCT_CODES = {"i32": "i", "i64": "q", "fp32": "f"}  # anything else is a pointer
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_void_p
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -14,6 +15,7 @@ from apexjit.runtime.backend import KernelError
 
 # From cuda.h.
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
 _STREAM_NON_BLOCKING = 1
 _CAPTURE_MODE_RELAXED = 2
 _PARAM_END, _PARAM_BUFFER_POINTER, _PARAM_BUFFER_SIZE = 0, 1, 2
@@ -73,6 +75,15 @@ def _relaxed_capture() -> Iterator[None]:
         _call("cuThreadExchangeStreamCaptureMode", byref(mode))
 
 
+@cache
+def shared_memory_bytes(device: int) -> int:
+    """What the programs on one multiprocessor can use between them."""
+    handle, size = c_int(), c_int()
+    _call("cuDeviceGet", byref(handle), device)
+    _call("cuDeviceGetAttribute", byref(size), _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, handle)
+    return size.value
+
+
 def is_capturing(stream: int) -> bool:
     status = c_int()
     _call("cuStreamIsCapturing", c_void_p(stream), byref(status))
@@ -110,9 +121,23 @@ class _Staging(threading.local):
             _PARAM_END,
         )
         self.parts = buffer, extra, (c_void_p * 1)()
+        self.log: list[Launch] | None = None
 
+
+Launch = tuple["Function", Sequence[int], Sequence[Any]]
 
 _staging = _Staging()
+
+
+@contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Collect the launches that this thread makes in a block."""
+    outer = _staging.log
+    log = _staging.log = []
+    try:
+        yield log
+    finally:
+        _staging.log = outer
 
 
 class Function:
@@ -128,6 +153,7 @@ class Function:
             if shared_bytes > _STATIC_SHARED_LIMIT:
                 attribute = _MAX_DYNAMIC_SHARED_SIZE_BYTES
                 _call("cuFuncSetAttribute", self._handle, attribute, shared_bytes)
+        self.layout = layout
         self._device, self._context = device, _primary_context(device).value
         self._threads, self._shared_bytes = threads, shared_bytes
         self._pack = struct.Struct(f"{_CONFIG}N{layout}").pack_into
@@ -138,15 +164,26 @@ class Function:
     def launch(self, grid: Sequence[int], values: Sequence[float]) -> None:
         """Queue the kernel on torch's current stream for its device."""
         buffer, extra, context = _staging.parts
-        x, y, z = (*grid, 1, 1)[:3]
+        x, y, z = grid if len(grid) == 3 else (*grid, 1, 1)[:3]
         stream = torch._C._cuda_getCurrentRawStream(self._device)
-        config = (x, y, z, self._threads, 1, 1, self._shared_bytes, stream)
-        self._pack(buffer, 0, *config, self._argument_bytes, *values)
+        self._pack(
+            buffer, 0, x, y, z, self._threads, 1, 1, self._shared_bytes, stream,
+            self._argument_bytes, *values,
+        )  # fmt: skip
         self._get_context(context)
-        if context[0] == self._context:
+        if context[0] == self._context or self._adopt_thread(context[0]):
             status = self._launch(buffer, self._handle, None, extra)
-        else:  # another device is current, or none yet, as in a new thread
+        else:
             with _current(self._device):
                 status = self._launch(buffer, self._handle, None, extra)
         if status:
             raise RuntimeError(_describe("cuLaunchKernelEx", status))
+        if _staging.log is not None:
+            _staging.log.append((self, (x, y, z), values))
+
+    def _adopt_thread(self, context: int | None) -> bool:
+        """A new thread, such as autograd's, has no context until torch happens to need one."""
+        if context is not None or torch.cuda.current_device() != self._device:
+            return False
+        _call("cuCtxSetCurrent", _primary_context(self._device))
+        return True

@@ -149,6 +149,11 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+def shared_memory(device: torch.device) -> int:
+    """The bytes that a multiprocessor has for pipelining loads. Without a GPU, an A100's."""
+    return driver.shared_memory_bytes(device.index) if device.type == "cuda" else 163 * 1024
+
+
 # Triton's own `cdiv` and `next_power_of_2` cost microseconds a call on the host.
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)

@@ -1,0 +1,89 @@
+"""Replays on the CPU, where a stand-in for a loaded kernel copies bytes."""
+
+import ctypes
+
+import pytest
+import torch
+
+from apexjit.runtime import driver, replay
+
+
+class Copy:
+    layout = "PPq"
+
+    def launch(self, grid, values):
+        ctypes.memmove(*values)
+        if driver._staging.log is not None:
+            driver._staging.log.append((self, grid, values))
+
+
+def copy_into(target, source):
+    Copy().launch((1,), [target.data_ptr(), source.data_ptr(), source.nbytes])
+    return target, None
+
+
+@pytest.fixture(autouse=True)
+def _cpu_as_gpu(monkeypatch):
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: -1, raising=False)
+    monkeypatch.setattr(replay._guards, "_empty_strided_cuda", replay._guards._empty_strided_cpu)
+
+
+def counted(body):
+    calls = []
+
+    @replay.replayed
+    def function(*args):
+        calls.append(args)
+        return body(*args)
+
+    return function, calls
+
+
+def test_python_stops_running_once_a_call_has_been_recorded():
+    clone, calls = counted(lambda x, _: copy_into(torch.empty_like(x), x.contiguous()))
+    inputs = [torch.randn(4, 4) for _ in range(5)]
+    results = [clone(x, "option") for x in inputs]
+    assert all(
+        y.equal(x) and absent is None for x, (y, absent) in zip(inputs, results, strict=True)
+    )
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, y, n: (x, y[:2], n),
+        lambda x, y, n: (x, y.double(), n),
+        lambda x, y, n: (x, y.t(), n),
+        lambda x, y, n: (x, torch.ones(17)[1:].view(4, 4), n),
+        lambda x, y, n: (x, None, n),
+        lambda x, y, n: (x, x, n),
+        lambda x, y, n: (x, y, n + 1),
+        lambda x, y, n: (x, y, float(n)),
+    ],
+)
+def test_any_other_call_runs_the_function(change):
+    clone, calls = counted(lambda x, y, n: copy_into(torch.empty_like(x), x))
+    arguments = torch.ones(4, 4), torch.ones(4, 4), 1
+    for _ in range(3):
+        clone(*arguments)
+    clone(*change(*arguments))
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: copy_into(x.new_empty(4, 4), x.t().contiguous()),
+        lambda x: copy_into(x.new_empty(5, 4).zero_(), x),
+        lambda x: copy_into(x.new_empty(4), x[1]),
+        lambda x: (copy_into(torch.empty_like(x), x)[0].view(-1),),
+        lambda x: copy_into(x.new_empty(4, 4), x.add_(x.sum().item())),
+    ],
+)
+def test_a_call_that_does_more_than_allocate_and_launch_is_never_replayed(body):
+    function, calls = counted(body)
+    for _ in range(4):
+        x = torch.randn(4, 4)
+        assert function(x.clone())[0].equal(body(x)[0])
+    assert len(calls) == 4
