@@ -86,6 +86,12 @@ def test_writing_to_the_copy_leaves_the_original_alone(tmp_path, scratch):
     assert (project / "setup.py").read_text() == "ext/setup.py"
 
 
+def test_a_library_of_unknown_origin_is_kept_but_older_than_any_source(tmp_path, scratch):
+    lay_out(tmp_path / "ext", "p/_C.so")
+    copy = clean_copy(tmp_path / "ext", scratch)
+    assert (copy / "p/_C.so").stat().st_mtime < (copy / "setup.py").stat().st_mtime
+
+
 def test_files_around_the_project_stay_in_reach(tmp_path, scratch):
     lay_out(tmp_path, "repo/csrc/ext/setup.py", "repo/third_party/glm.h")
     copy = clean_copy(tmp_path / "repo/csrc/ext", scratch)

@@ -101,14 +101,14 @@ class Build:
         return Outcome(metadata.name, metadata.version, modules, delivered, self.log.path)
 
     def _compile(self, origin: Source, scratch: Path) -> Path:
-        python = self.plan.environment.python
+        python, torch = self.plan.environment.python, self.plan.torch
         projects = [source.clean_copy(origin.folder, scratch)] if origin.folder else []
         command = self.installer.wheel(
             str(projects[0]) if projects else origin.text, scratch / "dist"
         )
         pip_scratch = scratch / "tmp"
         pip_scratch.mkdir()
-        tools = requirements.for_building(python, self._environ(), projects)
+        tools = requirements.for_building(python, torch, self._environ(), projects)
         while True:
             folder = requirements.build_tools(python, tools, self.installer) if tools else None
             _logger.info(
@@ -119,7 +119,10 @@ class Build:
                 break
             # What an sdist or a repository declares is known only now that pip has unpacked it.
             projects += [*pip_scratch.glob("pip-req-build-*"), *pip_scratch.glob("pip-wheel-*/*")]
-            tried, tools = tools, requirements.for_building(python, self._environ(), projects)
+            tried, tools = (
+                tools,
+                requirements.for_building(python, torch, self._environ(), projects),
+            )
             if tools == tried:
                 raise self._explained("The build failed.", start)
         built = sorted((scratch / "dist").glob("*.whl"))

@@ -4,6 +4,7 @@ Neither NVIDIA's wheels nor conda's packages work as CUDA_HOME unchanged, and bo
 maths libraries, which torch has brought along in wheels of their own.
 """
 
+import os
 import platform
 import re
 import shlex
@@ -14,7 +15,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from apexjit.doctor.live.interpreter import Python
-from apexjit.doctor.live.programs import matching
+from apexjit.doctor.live.programs import ask, matching
 from apexjit.doctor.live.toolkits import Toolkit
 from apexjit.toolkit import cache
 
@@ -132,9 +133,8 @@ def _files(prefix: Path, pattern: str = "*") -> Iterator[tuple[str, Path]]:
 
 def _nvcc_script(nvcc: Path, version: Version, poses_as: Version | None) -> str:
     """A script and not a link, as nvcc looks for its parts beside the path that it was run by."""
-    real = shlex.quote(str(nvcc))
-    lines = ["#!/bin/sh", f'exec {real} "$@"']
+    lines = ["#!/bin/sh"]
     if poses_as:
-        rewrite = rf"s/\(release \|V\|cuda_\|\.r\){re.escape(str(version))}/\1{poses_as}/g"
-        lines.insert(1, f"case $1 in -V|--version) {real} -V | sed '{rewrite}'; exit;; esac")
-    return "\n".join(lines) + "\n"
+        banner = ask([nvcc, "--version"], os.environ).output.replace(str(version), str(poses_as))
+        lines.append(f"case $1 in -V|--version) printf %s {shlex.quote(banner)}; exit;; esac")
+    return "\n".join([*lines, f'exec {shlex.quote(str(nvcc))} "$@"\n'])

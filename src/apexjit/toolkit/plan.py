@@ -48,12 +48,14 @@ class Plan:
 
     def overview(self) -> list[tuple[str, str]]:
         compiler, values = self.compiler, self.settings.values
+        listed = values["TORCH_CUDA_ARCH_LIST"]
+        hint = " (fewer, with --arch, build faster)" if listed.count(";") > 2 else ""
         return [
             ("python", str(self.environment.python.executable)),
             ("torch", f"{self.torch.version}, built with CUDA {self.torch.cuda}"),
             ("toolkit", f"CUDA {self.toolkit.version} in {self.toolkit.home}"),
             ("compiler", f"{compiler.family} {compiler.version} at {compiler.path}"),
-            ("archs", values["TORCH_CUDA_ARCH_LIST"]),
+            ("archs", listed + hint),
             ("jobs", values["MAX_JOBS"]),
             *(("to fetch", f"{each.title} from {each.source}") for each in self.downloads),
         ]
@@ -89,7 +91,7 @@ def make(environment: Environment, request: Request, supply: Supply) -> Plan:
     compiler = chooser.compiler(toolkit, poses_as)
     gpus = () if request.for_another_machine else environment.driver.gpus
     inherited = environ.get("TORCH_CUDA_ARCH_LIST", "")
-    arch_list = archs.choose(request.archs, inherited, gpus, torch, toolkit)
+    arch_list, left_out = archs.Range(torch, toolkit).choose(request.archs, inherited, gpus)
 
     home, programs, link_folders = _place(toolkit, environment, poses_as)
     prepended = {"PATH": programs}
@@ -119,7 +121,7 @@ def make(environment: Environment, request: Request, supply: Supply) -> Plan:
         settings,
         chooser.downloads,
         link_folders,
-        chooser.warnings,
+        [*chooser.warnings, *left_out],
     )
 
 

@@ -15,6 +15,7 @@ from apexjit.doctor import releases
 from apexjit.doctor.data import tomllib
 from apexjit.doctor.live.interpreter import Python
 from apexjit.doctor.live.programs import Environ, matching, read
+from apexjit.doctor.live.torch_files import Torch
 from apexjit.toolkit import cache
 from apexjit.toolkit.downloads import install_wheels
 from apexjit.toolkit.errors import FetchError
@@ -23,27 +24,28 @@ from apexjit.toolkit.installer import Installer
 # Only these are replaced if their version does not suit. For the rest, such as numpy, the
 # extension must be built against what it will run with.
 _BUILD_ONLY = ("setuptools", "wheel")
-_SETUPTOOLS_WITH_BDIST_WHEEL = Version("70.1")
+# The first setuptools that does without the `wheel` package.
+_BUILDS_WHEELS = Version("70.1")
 _TORCH_AND_ITS_PARTS = ("torch", "triton", "nvidia_*")
 _logger = logging.getLogger(__name__)
 
 
-def for_building(python: Python, environ: Environ, projects: Iterable[Path]) -> list[str]:
+def for_building(
+    python: Python, torch: Torch, environ: Environ, projects: Iterable[Path]
+) -> list[str]:
     """The build tools that the environment lacks, of the usual ones and those declared."""
-    usual = ["setuptools", "packaging"]
+    # Before 2.2, torch imports a name that setuptools 70 removed.
+    is_old = "from pkg_resources import packaging" in read(torch.folder / "utils/cpp_extension.py")
+    usual = ["setuptools<70" if is_old else "setuptools", "packaging", "ninja"]
     setuptools = python.version_of("setuptools")
-    if (setuptools or python.version < Version("3.8")) and not (
-        setuptools and setuptools >= _SETUPTOOLS_WITH_BDIST_WHEEL
-    ):
+    if is_old or python.version < Version("3.8") or (setuptools and setuptools < _BUILDS_WHEELS):
         usual.append("wheel")
     declared = [each for project in projects for each in _declared(project)]
-    # Without ninja, torch compiles one file at a time.
-    wanted = [*usual, "ninja", *declared]
     has_ninja = shutil.which("ninja", path=environ.get("PATH"))
     return sorted(
         {
             _without_marker(each)
-            for each in _applicable(wanted, python)
+            for each in _applicable([*usual, *declared], python)
             if not (has_ninja and each.name == "ninja") and _build_lacks(each, python)
         }
     )

@@ -23,6 +23,7 @@ _ARCHIVES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cu")
 # Weights and data sets often lie beside the sources, and no build rewrites them.
 _LINK_ABOVE_BYTES = 4 << 20
+_LONG_AGO = 631_152_000  # 1990, as a wheel holds no date before 1980.
 _PARENTS_IN_REACH = 3
 
 
@@ -105,6 +106,9 @@ def _copy(original: Path, copy: Path, project: Path, scratch: Path) -> None:
         for entry in _entries(original):
             if entry != scratch and not _is_stale(entry):
                 _copy(entry, copy / entry.name, project, scratch)
+    elif original.suffix == ".so":
+        # It may be a vendor's or an earlier build's. Backdated, it never passes for up to date.
+        os.utime(shutil.copy(original, copy), (_LONG_AGO, _LONG_AGO))
     elif _is_small_file(original):
         shutil.copy2(original, copy)
         copy.chmod(copy.stat().st_mode | 0o200)
@@ -117,7 +121,7 @@ def _is_small_file(path: Path) -> bool:
 
 
 def _is_stale(entry: Path) -> bool:
-    if _BUILD_PRODUCT.fullmatch(entry.name):
+    if _BUILD_PRODUCT.fullmatch(entry.name) or entry.parts[-2:] == ("build", "lib"):
         return True
     if entry.suffix == ".o":
         return any(entry.with_suffix(suffix).exists() for suffix in _SOURCE_SUFFIXES)
