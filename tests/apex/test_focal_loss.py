@@ -73,7 +73,7 @@ def test_confident_logits_keep_their_precision(device, logit, gamma):
     others = labels, torch.ones(1, device=device), 8, 0.25, gamma
     got = unary.value_and_gradient(lambda x: focal_loss(x, *others), x)
     expected = unary.value_and_gradient(lambda x: oracle(x, *others), x.double(), got[2])
-    torch.testing.assert_close(got, tuple(t.float() for t in expected), rtol=1e-5, atol=0)
+    torch.testing.assert_close(got, tuple(t.float() for t in expected), rtol=1e-5, atol=1e-37)
 
 
 def test_a_loss_scale_lifts_gradients_that_float16_could_not_hold(device):

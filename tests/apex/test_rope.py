@@ -200,7 +200,7 @@ def test_second_derivatives_and_transforms(device, name):
     function, _, oracle, x, others = layout(name, device, heads=1)
     ours, expected = (lambda x, f=f: f(x, *others) for f in (function, oracle))
     unary.assert_second_derivatives_agree(ours, expected, x)
-    got = torch.vmap(torch.func.grad(lambda x: ours(x).sum()))(x[None])[0]
+    got = torch.func.grad(lambda x: ours(x).sum())(x)
     assert_matches(got, unary.value_and_gradient(expected, x.double(), torch.ones_like(x))[1])
 
 

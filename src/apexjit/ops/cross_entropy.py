@@ -156,4 +156,7 @@ def backward(
         dx -= smoothing / x.shape[1]
     dx.scatter_add_(1, safe, dx.new_full(safe.shape, smoothing - 1))
     dx *= grad.where(known, torch.nan)[:, None]
-    return dx.to(x.dtype).masked_fill_(~counted[:, None], 0).contiguous()
+    dx = dx.to(x.dtype).contiguous()
+    if dx.is_cpu:  # where finding the rows costs no wait, and a mask costs as much as the softmax
+        return dx.index_fill_(0, (~counted).nonzero()[:, 0], 0)
+    return dx.masked_fill_(~counted[:, None], 0)

@@ -155,35 +155,37 @@ def backward(x: Tensor, labels: Tensor, factor: Tensor, *settings: Any) -> Tenso
     return _twin_derivative(x, labels, factor, Settings(*settings))
 
 
-def _elements(x: Tensor, labels: Tensor, settings: Settings) -> tuple[Tensor, ...]:
-    """The logits, negated at the label's class; the sign for that; the weight; the entropy."""
-    x = x[..., : settings.real_classes].to(torch.promote_types(x.dtype, torch.float32))
-    labels = labels[..., None]
-    positive = labels == torch.arange(settings.real_classes, device=x.device)
-    z = torch.where(positive, -x, x).masked_fill_(labels == IGNORED, 0)
-    weight = torch.full_like(z, 1 - settings.alpha).masked_fill_(positive, settings.alpha)
-    log_p = F.logsigmoid(z)
-    weight = weight.masked_fill_(labels == IGNORED, 0) * (settings.gamma * log_p).exp_()
+def _elements(x: Tensor, labels: Tensor, settings: Settings, sign: int) -> tuple[Tensor, ...]:
+    """Each element's chance of the wrong answer, cross-entropy, and weight.
+
+    The weight at a label's class is multiplied by `sign`.
+    """
+    classes, alpha, gamma, smoothing = settings
+    labels = labels[..., None].long()
+    at, ignored = labels.clamp(0, classes - 1), labels == IGNORED
+    z = x[..., :classes].to(torch.promote_types(x.dtype, torch.float32)).masked_fill(ignored, 0)
+    labelled = z.gather(-1, at)
+    z = z.scatter(-1, at, labelled.where(at != labels, -labelled))
+    wrong = z.sigmoid().clamp(min=torch.finfo(z.dtype).tiny)  # a root has no derivative at zero
     entropy = F.softplus(z, threshold=40)
-    if settings.smoothing:
-        entropy = entropy.sub(z, alpha=settings.smoothing / 2)
-    return z, positive, weight, entropy
+    if smoothing:
+        entropy = entropy.sub(z, alpha=smoothing / 2)
+    background = torch.full_like(labelled, 1 - alpha).masked_fill(ignored, 0)
+    weight = background.expand_as(z).scatter(-1, at, background.where(at != labels, sign * alpha))
+    return wrong, entropy, weight * wrong**gamma
 
 
 def _twin(x: Tensor, labels: Tensor, positives: Tensor, settings: Settings) -> Tensor:
     _check(x, labels, positives, settings.real_classes)
-    _, _, weight, entropy = _elements(x, labels, settings)
+    _, entropy, weight = _elements(x, labels, settings, 1)
     return ((weight * entropy).sum() / positives.detach().reshape(())).float()
 
 
 def _twin_derivative(
     x: Tensor, labels: Tensor, factor: Tensor | float, settings: Settings
 ) -> Tensor:
-    z, positive, weight, entropy = _elements(x, labels, settings)
-    p = z.sigmoid_()
-    slope = (p - settings.smoothing / 2).addcmul_(1 - p, entropy, value=settings.gamma)
+    wrong, entropy, weight = _elements(x, labels, settings, -1)
+    slope = entropy.mul_(1 - wrong).mul_(settings.gamma).add_(wrong).sub_(settings.smoothing / 2)
     dx = x.new_zeros(x.shape)
-    dx[..., : settings.real_classes] = (
-        torch.where(positive, -slope, slope).mul_(weight).mul_(factor)
-    )
+    dx[..., : settings.real_classes] = slope.mul_(weight).mul_(factor)
     return dx

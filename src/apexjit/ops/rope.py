@@ -218,10 +218,11 @@ def _turn(
     wide, half = torch.promote_types(x.dtype, torch.float32), table.shape[-1] // 2
     table = table.detach().to(torch.promote_types(wide, table.dtype))
     cos, sin = (table.cos(), table.sin()) if sin is None else (table, sin.detach())
-    cos1, cos2 = cos.to(wide).tensor_split(2, -1)
     sin1, sin2 = sin.to(wide).tensor_split(2, -1)
     if transposed:
         sin1, sin2 = -sin2, -sin1
-    x1, x2 = x.narrow(-1, start, 2 * half).to(wide).tensor_split(2, -1)
-    y.narrow(-1, start, half).copy_(torch.addcmul(x1 * cos1, x2, -sin1))
-    y.narrow(-1, start + half, half).copy_(torch.addcmul(x2 * cos2, x1, sin2))
+    x = x.narrow(-1, start, 2 * half).to(wide)
+    turned = x * cos.to(wide)
+    turned[..., :half].addcmul_(x[..., half:], -sin1)
+    turned[..., half:].addcmul_(x[..., :half], sin2)
+    y.narrow(-1, start, 2 * half).copy_(turned)

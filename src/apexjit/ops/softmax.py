@@ -31,25 +31,27 @@ def softmax(x: Tensor, mask: Tensor | None, scale: float, causal: bool = False) 
 def twin(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
     """The softmax in torch's own differentiable operators."""
     _check(x, mask, causal)
-    scores = x.to(torch.promote_types(x.dtype, torch.float32)) * scale
+    scores = x.to(torch.promote_types(x.dtype, torch.float32), copy=True).mul_(scale)
     if causal:
-        return hide_future(scores).softmax(-1).to(x.dtype).tril()
+        y = hide_future_(scores).softmax(-1).to(x.dtype)
+        return y.tril() if torch.is_grad_enabled() else y.tril_()  # even in a row of NaN
     if mask is None:
         return scores.softmax(-1).to(x.dtype)
     mask = mask.bool()
-    y = scores.masked_fill(mask, MASKED_SCORE).softmax(-1).to(x.dtype)
-    return y * ~mask.all(-1, keepdim=True)
+    y = scores.masked_fill_(mask, MASKED_SCORE).softmax(-1).to(x.dtype)
+    return y * (~mask.all(-1, keepdim=True)).to(x.dtype)
 
 
-def hide_future(scores: Tensor) -> Tensor:
+def hide_future_(scores: Tensor) -> Tensor:
     """Set each query's later keys to -inf. The queries are the last of the keys, as in decoding."""
     queries, keys = scores.shape[-2:]
     if queries > keys:
         raise RuntimeError(
             f"Causal attention has {queries} queries but only {keys} keys. Use a padding mask."
         )
-    future = torch.ones(queries, keys, dtype=torch.bool, device=scores.device)
-    return scores.masked_fill(future.triu_(keys - queries + 1), -torch.inf)
+    future = torch.full((queries, keys), -torch.inf, dtype=scores.dtype, device=scores.device)
+    # On a CPU this takes a sixth of the time of `masked_fill_`.
+    return scores.tril_(keys - queries).add_(future.triu_(keys - queries + 1))
 
 
 def apex_rows_per_block(keys: int) -> int:
@@ -153,7 +155,7 @@ def backward(grad: Tensor, y: Tensor, scale: float, causal: bool) -> Tensor:
 
 def _twin_backward(grad: Tensor, y: Tensor, scale: float, causal: bool) -> Tensor:
     wide = torch.promote_types(y.dtype, torch.float32)
-    grad = (grad.tril() if causal else grad).to(wide)
+    grad = grad.to(wide, copy=True).tril_() if causal else grad.to(wide)
     dx = torch._softmax_backward_data(grad, y.to(wide), -1, wide).mul_(scale).to(y.dtype)
     return dx.tril_() if causal else dx
 

@@ -129,7 +129,7 @@ class FusedScaleMaskSoftmax(nn.Module):
         if mask is not None:
             scores = self.mask_func(scores, mask)
         if self.attn_mask_type == AttnMaskType.causal:
-            scores = softmax.hide_future(scores)
+            scores = softmax.hide_future_(scores.clone())
         probabilities = scores.softmax(-1)
         if widened:
             return probabilities.to(torch.float16 if self.input_in_fp16 else torch.bfloat16)
