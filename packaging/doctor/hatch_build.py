@@ -24,6 +24,5 @@ class DoctorSources(BuildHookInterface):
         base = PACKAGE.parent if is_wheel else ROOT
         for source in (*(PACKAGE / name for name in names), *commands):
             build_data["force_include"][str(source)] = str(source.relative_to(base))
-        build_data["extra_metadata" if is_wheel else "force_include"][str(ROOT / "LICENSE")] = (
-            "LICENSE"
-        )
+        licence = {str(ROOT / "LICENSE"): "LICENSE"}
+        build_data["extra_metadata" if is_wheel else "force_include"].update(licence)

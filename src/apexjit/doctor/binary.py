@@ -79,7 +79,10 @@ def _linking_problems(
     linking: _Linking, environment: Environment, facts: Facts
 ) -> Iterator[Problem]:
     cpu_only = environment.torch and not environment.torch.cuda
-    for library in linking.missing_libraries:
+    # torch's own libraries first: what they lack explains the rest.
+    for library in sorted(
+        linking.missing_libraries, key=lambda name: not _TORCH_LIBRARY.match(name)
+    ):
         needs_cuda_torch = cpu_only and re.match(r"lib(c10|torch)_cuda", library)
         verdict = (
             Verdict("cpu-only-torch") if needs_cuda_torch else rules.missing_library(library, facts)
@@ -107,6 +110,8 @@ def _link(module: Module, environment: Environment, machine: str) -> _Linking:
     linking = _Linking({each for each in module.undefined if not re.match(r"_?Py[A-Z_]", each)})
     queue = deque((name, module.search_path) for name in module.needed)
     queue.append(("libtorch_global_deps.so", ()))
+    if environment.torch and environment.torch.version.release < (1, 5):
+        queue.append(("libtorch_python.so", ()))  # It was loaded for every module to see.
     seen = set()
     while queue:
         name, folders = queue.popleft()

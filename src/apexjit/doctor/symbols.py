@@ -13,7 +13,7 @@ from apexjit.doctor.rules import Verdict
 
 _LONGEST = 1000
 _TORCH = re.compile(r"(at|c10d?|torch|caffe2)::|_*THC?[A-Z_a-z]|aoti_torch|torch_")
-_TORCH_TYPE = re.compile(r"pybind11.*(at|c10)::")
+_TORCH_TYPE = re.compile(r"\b(at|c10|torch)::")
 _CUDA = re.compile(r"_*(cuda|cublas|cusparse|cusolver|cufft|cudnn|cupti|nccl|nvJit|nvrtc)[A-Z]")
 _NEW_STRING = "std::__cxx11::basic_string<char, std::char_traits<char>, std::allocator<char>>"
 _OLD_STRING = _NEW_STRING.replace("__cxx11::", "")
@@ -99,7 +99,7 @@ def _torch_symbol(
         "owner": f" from {(same or overloads)[0].library}" if overloads else "",
         "releases": history.describe(exporting or having) or None,
     }
-    abi = _string_abi(symbol, function)
+    abi = _string_abi(symbol, function, same)
     if abi is not None and _abi_is_to_blame(abi, having, exporting, running, facts):
         story = f" The wheels of torch {history.describe(exporting)} export this form."
         if not (running or facts.cxx11_abi is not None):
@@ -116,11 +116,13 @@ def _known_series(torch: Version | None) -> Version | None:
     return series if series in history.known_series() else None
 
 
-def _string_abi(symbol: str, function: str) -> bool | None:
-    """Which std::string the symbol names, if any."""
+def _string_abi(symbol: str, function: str, same: list[Export]) -> bool | None:
+    """Which std::string the function takes or returns, if any."""
     if "cxx11" in symbol.lower():
         return True
-    return False if "std::string" in function else None
+    # A returned string shows only in the new ABI's form of the name.
+    has_string = "std::string" in function or any("cxx11" in each.symbol for each in same)
+    return False if has_string else None
 
 
 def _abi_is_to_blame(

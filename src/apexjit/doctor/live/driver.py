@@ -39,17 +39,21 @@ def find_driver(environ: Environ) -> Driver:
     if not rows:
         return Driver(failure=answer.output.strip().partition("\n")[0] or "no output")
     version = rows[0][3]
-    # A forward-compatibility package lets an old driver run a newer CUDA; only libcuda knows.
-    stated, _ = probes.run("libcuda", Path(sys.executable), environ)
     return Driver(
         version=version,
-        cuda=releases.parse(stated.get("cuda")) or releases.cuda_of_driver(Version(version)),
+        cuda=cuda_of_library(environ) or releases.cuda_of_driver(Version(version)),
         gpus=tuple(
             Gpu(name, int(arch.replace(".", "")) if re.fullmatch(r"\d+\.\d", arch) else None)
             for index, uuid, name, _, arch in rows
             if _is_visible(index, uuid, environ)
         ),
     )
+
+
+def cuda_of_library(environ: Environ) -> Version | None:
+    """A forward-compatibility package lets an old driver run a newer CUDA; only libcuda knows."""
+    stated, _ = probes.run("libcuda", Path(sys.executable), environ)
+    return releases.parse(stated.get("cuda"))
 
 
 def _is_visible(index: str, uuid: str, environ: Environ) -> bool:

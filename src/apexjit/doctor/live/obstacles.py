@@ -48,11 +48,14 @@ def missing_path_entries(environment: Environment) -> Iterator[Verdict]:
 def _setuptools(environment: Environment, torch: Torch) -> Iterator[Verdict]:
     python = environment.python
     build_code = read(torch.folder / "utils" / "cpp_extension.py")
-    version = python.version_of("setuptools")
     if "setuptools" not in python.modules and "setuptools" in build_code:
         yield Verdict("setuptools-missing", {"executable": python.executable})
-    elif version and version >= Version("70") and "pkg_resources import packaging" in build_code:
-        yield Verdict("setuptools-too-new", {"setuptools_requirement": "setuptools<70"})
+    elif "from pkg_resources import packaging" in build_code:
+        # The name went in setuptools 70 and came back in 71, until pkg_resources itself went.
+        module = python.modules.get("pkg_resources")
+        binding = r"^(import|from pkg_resources\S* import) packaging\b"
+        if not (module and re.search(binding, read(module), re.MULTILINE)):
+            yield Verdict("setuptools-too-new", {"setuptools_requirement": "setuptools<70"})
 
 
 def _no_toolkit(environment: Environment) -> Verdict:

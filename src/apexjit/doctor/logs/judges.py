@@ -130,15 +130,13 @@ def symbol(captures: Captures, facts: Facts) -> Verdict | None:
     return replace(verdict, values={"torch": facts.torch, **context, **verdict.values})
 
 
-def library(captures: Captures, facts: Facts) -> Verdict | None:
+def library(captures: Captures, facts: Facts) -> Verdict:
     path = captures["library"]
     if "torch_extensions" in path or "_import_module_from_library" in captures["lead"]:
         return jit_cache(captures, facts)
     name = path.rpartition("/")[2]
     if re.match(r"lib(c10|torch)_cuda", name) and _is_cpu_build(facts):
         return Verdict("cpu-only-torch")
-    if re.match(r"lib(GL|EGL|glib|gthread|SM|X|xcb|Qt|sndfile|ssl|crypto|ffi)", name):
-        return None  # OpenCV's and Python's own needs, which have nothing to do with torch.
     return rules.missing_library(name, facts)
 
 

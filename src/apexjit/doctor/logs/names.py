@@ -88,8 +88,11 @@ def python_name(captures: Captures, facts: Facts) -> Verdict | None:
             return Verdict("cpu-only-torch")
         return _torch_name(f"{module}.{name}", f"{module}.{name}", facts)
     compiled = _look_up("module_kind", name) == "compiled"
-    if origin == "unknown location" and (compiled or package == "apex"):
-        return Verdict("checkout-shadows-package", {"package": package, "empty": package})
+    sure = compiled or package == "apex"
+    is_top_level = module == package and not _look_up("module_kind", package)
+    if origin == "unknown location" and (sure or is_top_level):
+        values = {"package": package, "empty": package}
+        return Verdict("checkout-shadows-package", values, guess=not sure)
     if compiled:
         if origin and not re.search(r"(site|dist)-packages|\.egg", origin):
             folder = re.sub(r"[/\\]_*init_*\.py$", "", origin)

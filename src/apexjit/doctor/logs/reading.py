@@ -85,7 +85,8 @@ class _Reading:
     def _judged(self) -> Iterator[_Problem]:
         for hit in self.hits:
             pattern = hit.pattern
-            if pattern.without in self.marks or (pattern.needs and not self._has(pattern.needs)):
+            lacking = pattern.needs and not self._has(pattern.needs)
+            if lacking or self._has(*pattern.without.split()):
                 continue
             stated = {**pattern.values, **hit.captures}
             verdict = Verdict(pattern.cause) if pattern.cause else None

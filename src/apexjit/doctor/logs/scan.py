@@ -34,7 +34,7 @@ class Pattern:
     mark: str | None = None
     level: Literal["error", "guess", "if-failed", "warning", "unless-warned"] = "error"
     needs: str | None = None
-    without: str | None = None
+    without: str = ""
     values: dict[str, Any] = field(default_factory=dict)
     trust: int = 2
     source: str = ""

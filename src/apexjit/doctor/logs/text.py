@@ -29,12 +29,13 @@ _ORPHAN_ESCAPE = re.compile(rb"\[(?:(?:\d{1,3};)*\d{1,3}m(?:\[K)?|m\[K)")
 _NOT_TEXT = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
 _INVISIBLE = bytes([0, 7, 8, 27, 127]) + _NOT_TEXT
 _PREFIXES = re.compile(
-    rb"""\n[ \t]*(?:(?:
+    rb"""\n[ \t]{0,80}(?![ \t])(?:(?:
         \[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.,\d]*Z?\]?  # pip --log, GitHub Actions, docker logs
       | \[?\d\d:\d\d:\d\d[.,\d]*\]?                       # Jenkins
       | (?:\#\d+[ ])?\d+\.\d+(?=[ \n])                    # BuildKit
       | \[[\w .:-]{1,30}\]:                               # torchrun
-      | \(\w+[ ]pid=\d+[^)\n]{0,30}\)                     # Ray, vLLM
+      | \(\w+[ ]pid=\d+[^)\n]{0,30}\)                     # Ray
+      | (?:ERROR|INFO)[ ][-\d]{5}[ ][:\d]{8}[ ]\[[\w./:]+\]  # vLLM
       | [\w.-]{1,40}[ ]+\|(?=[ ])                         # docker compose
       | \#\#\[\w+\] | remote: | [>|] | \d{1,3}:(?=[ ]) | E(?=[ ]{2})
     )[ \t]*)+""",
@@ -43,8 +44,12 @@ _PREFIXES = re.compile(
 _QUOTES = b"'\"`"
 # The last few are curly quotes and boxes as a console with the wrong code page shows them.
 _DECORATION = ["â€˜", "â€™", "ΓÇÿ", "ΓÇÖ", "Γöé", "â”‚", *"‘’“”«»„│┃\ufffd\ufeff\u200b"]  # noqa: RUF001
-_REWRITES = [(each.encode(), b"") for each in _DECORATION] + [("\xa0".encode(), b" ")]
-_MARKUP = [(b"\\_", b"_"), (b"**", b""), (b"&quot;", b""), (b"&#39;", b"")]
+_MARKUP = ["**", "&quot;", "&#39;"]
+_REWRITES = [
+    *((each.encode(), b"") for each in _DECORATION + _MARKUP),
+    ("\xa0".encode(), b" "),
+    (b"\\_", b"_"),
+]
 
 
 @dataclass
@@ -141,8 +146,10 @@ def _visible(piece: bytes) -> bytes:
 
 def _undecorated(raw: bytes) -> bytes:
     """The same lines, without what a terminal, a CI system or an editor put around them."""
-    for old, new in _MARKUP if raw.isascii() else _REWRITES + _MARKUP:
-        raw = raw.replace(old, new)
+    for old, new in _REWRITES:
+        # Looking for a single byte is many times faster than looking for several.
+        if all(byte in raw for byte in old):
+            raw = raw.replace(old, new)
     return _PREFIXES.sub(b"\n", b"\n" + raw)[1:].translate(None, _QUOTES)
 
 
