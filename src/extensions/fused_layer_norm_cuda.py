@@ -22,7 +22,7 @@ def _forward(
 
 @torch.no_grad()
 def _backward(dout: Tensor, kept: Tensor, *saved: Any) -> list[Tensor]:
-    gradients = norm.backward(dout, kept, *saved, kept.dtype, True)
+    gradients = norm.backward(dout, kept, *(*saved, kept.dtype, True))
     return [gradient for gradient in gradients if gradient is not None]
 
 

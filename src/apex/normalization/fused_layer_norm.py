@@ -176,7 +176,7 @@ class _FusedNorm(nn.Module):
         if torch.jit.is_scripting():
             dtype = output_dtype(input, self.weight, rms, self._mixed)
             bias = None if self._rms else self.bias
-            return twin(input, shape, self.weight, bias, self.eps, rms, dtype)
+            return twin(input, list(shape), self.weight, bias, self.eps, rms, dtype)
         # `self.weight` gets here too, but by way of a failed lookup that costs 5% of a small call.
         own = self._parameters
         weight = own["weight"] if "weight" in own else self.weight  # noqa: SIM401

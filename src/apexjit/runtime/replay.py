@@ -18,7 +18,7 @@ from apexjit.runtime import driver
 
 F = TypeVar("F", bound=Callable[..., tuple[Tensor | None, ...]])
 
-_guards = torch._C._dynamo.guards  # native helpers that Inductor's generated code relies on
+_guards: Any = torch._C._dynamo.guards  # native helpers that Inductor's generated code relies on
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
 _VIEWS = {"contiguous", "detach", "flatten", "reshape", "to", "view"}
