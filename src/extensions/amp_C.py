@@ -33,7 +33,9 @@ def _weights(params: Tensors, copies: Tensors | None = None) -> Weights:
     return Weights(params) if copies is None else Weights(copies, masters=params)
 
 
-def _norms(squares: Tensor, per_tensor: bool | None) -> _Norms:
+def _norms(squares: Tensor, flag: Tensor, per_tensor: bool | None) -> _Norms:
+    if not len(squares):
+        squares = flag.new_empty(0, dtype=squares.dtype)  # nothing else names a device
     total = squares.sum(0, keepdim=True).sqrt_()
     return total, squares.sqrt() if per_tensor else squares.new_empty(0)
 
@@ -61,7 +63,7 @@ def multi_tensor_l2norm(
     chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, per_tensor_python: bool | None = None
 ) -> _Norms:
     (tensors,) = _named(tensor_lists, "inputs")
-    return _norms(lists.squared_norms(tensors, found_inf=noop_flag), per_tensor_python)
+    return _norms(lists.squared_norms(tensors, found_inf=noop_flag), noop_flag, per_tensor_python)
 
 
 def multi_tensor_l2norm_mp(
@@ -70,7 +72,7 @@ def multi_tensor_l2norm_mp(
     (tensors,) = _named(tensor_lists, "inputs")
     # The flag as it was on entry decides, not the flag that this very launch may raise.
     squares = lists.squared_norms(tensors, found_inf=noop_flag, skip=noop_flag.clone())
-    return _norms(squares, per_tensor_python)
+    return _norms(squares, noop_flag, per_tensor_python)
 
 
 def multi_tensor_unscale_l2norm(
@@ -79,7 +81,7 @@ def multi_tensor_unscale_l2norm(
 ) -> _Norms:
     (tensors,) = _named(tensor_lists, "inputs")
     squares = lists.squared_norms(tensors, factor=inv_scale, found_inf=noop_flag)
-    return _norms(squares, per_tensor_python)
+    return _norms(squares, noop_flag, per_tensor_python)
 
 
 def multi_tensor_l2norm_scale(
@@ -89,7 +91,7 @@ def multi_tensor_l2norm_scale(
     sources, targets = _named(tensor_lists, "inputs, outputs")
     squares = lists.squared_norms(sources, found_inf=noop_flag)
     lists.scale(sources, targets, scale)
-    return _norms(squares, per_tensor_python)
+    return _norms(squares, noop_flag, per_tensor_python)
 
 
 def multi_tensor_adam(

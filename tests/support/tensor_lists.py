@@ -36,3 +36,18 @@ def tensor_lists(draw, count, device, dtypes=tuple(FLOATS)):
 
 def doubles(tensors):
     return [tensor.detach().double().clone() for tensor in tensors]
+
+
+@st.composite
+def tensor_rows(draw, device, mixes):
+    """Lists of equal shapes, where each position takes its dtypes from one of the `mixes`.
+
+    On a GPU every mix is a kernel to compile, so all of them would be too many for long rows.
+    """
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 1000)))
+    lists = [[] for _ in mixes[0]]
+    for shape in draw(st.lists(st.sampled_from(SHAPES), max_size=4)):
+        for tensors, dtype in zip(lists, draw(st.sampled_from(mixes)), strict=True):
+            values = torch.randn(shape, generator=generator).to(device, dtype)
+            tensors.append(laid_out(values, draw(st.sampled_from(LAYOUTS))))
+    return lists
