@@ -47,8 +47,11 @@ def assert_compiles(function, *inputs, backend="aot_eager"):
 
 
 def assert_replays_in_a_graph(function, x):
-    """The same bits as an eager run, from which it follows that the host never waits."""
+    """Repeated calls, which skip their Python, and a CUDA graph give the first call's bits."""
     *eager, grad = value_and_gradient(function, x)
+    for _ in range(3):
+        value_and_gradient(function, torch.randn_like(x))
+    assert all(map(torch.equal, eager, value_and_gradient(function, x.clone(), grad)))
     x = x.detach().requires_grad_()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = function(x)

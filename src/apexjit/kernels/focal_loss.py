@@ -23,12 +23,14 @@ def _log1p(x):
 
 @kernel(counters=["vectors", "real_classes"])
 def _focal(
-    x_ptr, labels_ptr, sums_ptr, dx_ptr, factor_ptr, vectors, classes, real_classes,
+    x_ptr, labels_ptr, sums_ptr, dx_ptr, grad_ptr, positives_ptr, vectors, classes, real_classes,
     alpha, gamma, smoothing, IGNORED: tl.constexpr, VECTORS: tl.constexpr, LENGTH: tl.constexpr,
 ):  # fmt: skip
     """Walks the logits as a flat list of short vectors, each of which lies within one row."""
     per_row, lane = classes // LENGTH, tl.arange(0, LENGTH)[None, :]
-    factor = 1.0 if factor_ptr is None else tl.load(factor_ptr)
+    factor = 1.0
+    if grad_ptr is not None:
+        factor = tl.load(grad_ptr).to(tl.float32) / tl.load(positives_ptr).to(tl.float32)
     total = tl.zeros([VECTORS, 1], tl.float32)
     for block in range(tl.program_id(0), tl.cdiv(vectors, VECTORS), tl.num_programs(0)):
         vector = block * VECTORS + tl.arange(0, VECTORS)[:, None].to(vectors.dtype)
@@ -58,25 +60,36 @@ def _focal(
         tl.store(sums_ptr + tl.program_id(0), tl.sum(total))
 
 
+@kernel(counters=["count"])
+def _finish(sums_ptr, positives_ptr, loss_ptr, count, BLOCK: tl.constexpr):
+    total = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, count, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        total += tl.load(sums_ptr + at, at < count, other=0.0)
+    tl.store(loss_ptr, tl.sum(total) / tl.load(positives_ptr).to(tl.float32))
+
+
 def focal_loss(
     x: Tensor,
     labels: Tensor,
+    positives: Tensor,
+    grad: Tensor | None,
+    loss: Tensor | None,
     dx: Tensor | None,
-    factor: Tensor | None,
-    summed: bool,
     ignored: int,
     *settings: float,
-) -> Tensor | None:
-    """If `summed`, partial sums of the loss. Fills `dx`, if given, with the derivative * `factor`.
+) -> None:
+    """Fill `loss` and `dx`, where given. Without `grad`, `dx` is not divided by `positives`.
 
     `settings` are the number of real classes, alpha, gamma and smoothing. Tensors are contiguous.
     """
     classes = x.shape[-1]
     length = min(classes & -classes, 16 // x.element_size())
     programs = min(ceil_div(x.numel(), _BLOCK), multiprocessors(x.device) * _PROGRAMS_PER_SM)
-    sums = x.new_empty(programs, dtype=torch.float32) if summed else None
+    sums = None if loss is None else x.new_empty(programs, dtype=torch.float32)
     _focal(
-        (programs,), x, labels, sums, dx, factor, x.numel() // length, classes, *settings,
+        (programs,), x, labels, sums, dx, grad, positives, x.numel() // length, classes, *settings,
         IGNORED=ignored, VECTORS=_BLOCK // length, LENGTH=length, num_warps=_WARPS,
     )  # fmt: skip
-    return sums
+    if loss is not None:
+        _finish((1,), sums, positives, loss, programs, BLOCK=4096, num_warps=8)

@@ -134,19 +134,26 @@ def rotate(
     image_width: int,
     transposed: bool,
 ) -> None:
-    """Fill `y`. It and `x` are [steps, batch, heads, width]; the other tensors are contiguous.
+    """Fill `y`. Its tokens, the heads of `x` and all the other tensors are contiguous.
 
-    Each head of `x` is contiguous, and so is each token of `y`.
+    Both are [steps, batch, heads, width], but packed sequences have no batch and images put it
+    first.
     """
-    steps, batch, heads, width = x.shape
+    heads, width = x.shape[-2:]
+    if starts is not None:
+        steps, batch = x.shape[0], 1
+        strides = x.stride(0), 0, x.stride(1), y.stride(0), 0
+    else:
+        step, sample = (0, 1) if across_cos is None else (1, 0)
+        steps, batch = x.shape[step], x.shape[sample]
+        strides = x.stride(step), x.stride(sample), x.stride(2), y.stride(step), y.stride(sample)
     rotated, shape = table.shape[-1], _shape(heads, width)
     copied = 0 if across_cos is not None else width - rotated
     groups = heads // shape.heads
     rows, sequences = steps * batch * groups, 0 if starts is None else starts.shape[0] - 1
     _rope(
         (ceil_div(rows, shape.rows),), x, y, table, sin, across_cos, across_sin, starts,
-        rows, batch, groups, table.shape[0], sequences, image_width, rotated // 2, width,
-        *x.stride()[:3], *y.stride()[:2],
+        rows, batch, groups, table.shape[0], sequences, image_width, rotated // 2, width, *strides,
         TRANSPOSED=transposed, ROWS=shape.rows, HEADS=shape.heads,
         COLS=power_of_two_above(rotated // 2), COPIED=copied and power_of_two_above(copied),
         num_warps=shape.warps,

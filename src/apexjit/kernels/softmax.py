@@ -143,13 +143,19 @@ def _backward_shape(cols: int, causal: bool) -> _Shape:
     return _Shape(max(1, 1024 // cols), cols, max(2, cols // 512))
 
 
+def _broadcast_strides(mask: Tensor) -> list[int]:
+    """Those of batches, heads and queries."""
+    strides = [stride * (size > 1) for size, stride in zip(mask.shape, mask.stride(), strict=True)]
+    return [0, 0, *strides][-4:-1]
+
+
 def forward(
     x: Tensor, mask: Tensor | None, y: Tensor, scale: float, masked_score: float, causal: bool
 ) -> None:
-    """Fill `y`. It and `x` are contiguous; `mask` has their four sizes and contiguous rows."""
+    """Fill `y`. It and `x` are contiguous; `mask` broadcasts to them and has contiguous rows."""
     width = x.shape[-1]
     rows, shape = x.numel() // width, _forward_shape(power_of_two_above(width), causal)
-    mask_layout = (None,) * 5 if mask is None else (*mask.shape[1:3], *mask.stride()[:3])
+    mask_layout = (None,) * 5 if mask is None else (*x.shape[1:3], *_broadcast_strides(mask))
     _forward(
         (ceil_div(rows, shape.rows),), x, mask, y, rows, width, scale, masked_score, *mask_layout,
         CAUSAL=causal, TILED=width > shape.cols, ROWS=shape.rows, COLS=shape.cols,

@@ -18,6 +18,7 @@ from apexjit.ops.gradients import differentiable_backward, one_per_input
 from apexjit.ops.tracing import operator
 from apexjit.runtime import fallback, use_kernels
 from apexjit.runtime.lazy import LazyModule
+from apexjit.runtime.replay import replayed
 
 _kernels = LazyModule("apexjit.kernels.cross_entropy")
 
@@ -58,7 +59,9 @@ def _check(x: Tensor, labels: Tensor) -> None:
         )
 
 
-def _reject_unknown(labels: Tensor, classes: int, padding: int) -> None:
+def _reject_unknown(x: Tensor, labels: Tensor, padding: int) -> None:
+    _check(x, labels)
+    classes = x.shape[1]
     unknown = labels[((labels < 0) | (labels >= classes)) & (labels != padding)]
     if len(unknown):
         raise IndexError(
@@ -79,6 +82,15 @@ def _empty_forward(
     return losses, torch.empty_like(losses), torch.empty_like(losses)
 
 
+@replayed
+def _launch_forward(
+    x: Tensor, labels: Tensor, smoothing: float, padding: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    results = _empty_forward(x, labels, smoothing, padding)
+    _kernels.forward(x.contiguous(), labels.contiguous(), *results, smoothing, padding)
+    return results
+
+
 @operator(
     "cross_entropy_forward(Tensor x, Tensor labels, float smoothing, int? padding)"
     " -> (Tensor, Tensor, Tensor)",
@@ -88,13 +100,11 @@ def forward(
     x: Tensor, labels: Tensor, smoothing: float, padding: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's loss, peak and excess. The last two mean nothing where the label is `padding`."""
-    results = _empty_forward(x, labels, smoothing, padding)
     if labels.is_cpu and padding is not None:
-        _reject_unknown(labels, x.shape[1], padding)
+        _reject_unknown(x, labels, padding)
     if use_kernels(x):
         with fallback:
-            _kernels.forward(x.contiguous(), labels.contiguous(), *results, smoothing, padding)
-            return results
+            return _launch_forward(x, labels, smoothing, padding)
     return _twin(x, labels, smoothing, padding)
 
 
@@ -108,6 +118,7 @@ def _classify(labels: Tensor, classes: int, padding: int | None) -> tuple[Tensor
 def _twin(
     x: Tensor, labels: Tensor, smoothing: float, padding: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
+    _check(x, labels)
     safe, known, counted = _classify(labels, x.shape[1], padding)
     x = x.to(_wide_dtype(x))
     if torch.is_grad_enabled():  # or a NaN in an ignored row would reach its gradient
@@ -119,8 +130,30 @@ def _twin(
     return losses.where(known, torch.nan).where(counted, 0), x.amax(1), -log_p.amax(1)
 
 
-def _empty_backward(grad: Tensor, x: Tensor, *others: object) -> Tensor:
+def _check_saved(x: Tensor, labels: Tensor, grad: Tensor, peak: Tensor) -> None:
+    _check(x, labels)
+    if grad.shape != labels.shape or peak.shape != labels.shape:
+        raise RuntimeError(
+            f"The gradient and the log-sum-exp need one value for each of {len(x)} rows, but have "
+            f"shapes {list(grad.shape)} and {list(peak.shape)}."
+        )
+
+
+def _empty_backward(
+    grad: Tensor, x: Tensor, labels: Tensor, peak: Tensor, *others: object
+) -> Tensor:
+    _check_saved(x, labels, grad, peak)
     return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+@replayed
+def _launch_backward(
+    grad: Tensor, x: Tensor, labels: Tensor, peak: Tensor, excess: Tensor | None, *settings: object
+) -> tuple[Tensor]:
+    dx = _empty_backward(grad, x, labels, peak)
+    inputs = x.contiguous(), labels.contiguous(), peak.contiguous()
+    _kernels.backward(grad, *inputs, excess, dx, *settings)
+    return (dx,)
 
 
 @operator(
@@ -138,18 +171,10 @@ def backward(
     padding: int | None,
 ) -> Tensor:
     """The logits' gradient. With `excess` None, `peak` is the whole log-sum-exp."""
-    _check(x, labels)
-    if grad.shape != labels.shape or peak.shape != labels.shape:
-        raise RuntimeError(
-            f"The gradient and the log-sum-exp need one value for each of {len(x)} rows, but have "
-            f"shapes {list(grad.shape)} and {list(peak.shape)}."
-        )
     if use_kernels(x):
-        dx = _empty_backward(grad, x)
         with fallback:
-            inputs = x.contiguous(), labels.contiguous(), peak.contiguous()
-            _kernels.backward(grad, *inputs, excess, dx, smoothing, padding)
-            return dx
+            return _launch_backward(grad, x, labels, peak, excess, smoothing, padding)[0]
+    _check_saved(x, labels, grad, peak)
     safe, known, counted = _classify(labels, x.shape[1], padding)
     dx = x.to(_wide_dtype(x)).softmax(1)  # one pass, where using the statistics would take three
     if smoothing:

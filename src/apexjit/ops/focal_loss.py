@@ -11,10 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from apexjit.ops.gradients import differentiable_backward, needs_graph, one_per_input
+from apexjit.ops.gradients import differentiable_backward, eager_apply, needs_graph, one_per_input
 from apexjit.ops.tracing import being_transformed, operator
 from apexjit.runtime import fallback, use_kernels
 from apexjit.runtime.lazy import LazyModule
+from apexjit.runtime.replay import replayed
 
 _kernels = LazyModule("apexjit.kernels.focal_loss")
 
@@ -34,11 +35,13 @@ def settings(real_classes: int, alpha: float, gamma: float, smoothing: float) ->
 
 def focal_loss(x: Tensor, labels: Tensor, positives: Tensor, settings: Settings) -> Tensor:
     """The differentiable entry point. Only `x` gets a gradient."""
-    if not is_compiling() and being_transformed():
+    if is_compiling():
+        return FocalLoss.apply(x, labels, positives, settings)
+    if being_transformed():
         return _twin(x, labels, positives, settings)
     if needs_graph(x):
-        return FocalLoss.apply(x, labels, positives, settings)
-    return forward(x, labels, positives.detach(), *settings, False)[0]
+        return _apply(x, labels, positives, settings)
+    return forward(x, labels, positives, *settings, False)[0]
 
 
 class FocalLoss(torch.autograd.Function):
@@ -54,12 +57,15 @@ class FocalLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, labels, positives = ctx.saved_tensors
         if not torch.is_grad_enabled() or is_compiling():
-            return one_per_input(ctx, backward(x, labels, _factor(grad, positives), *ctx.settings))
+            return one_per_input(ctx, backward(x, labels, positives, grad, *ctx.settings))
 
         def run(x: Tensor) -> Tensor:
             return _twin(x, labels, positives, Settings(*ctx.settings))
 
         return one_per_input(ctx, *differentiable_backward(run, [x], grad))
+
+
+_apply = eager_apply(FocalLoss)
 
 
 def forward_and_save(
@@ -107,6 +113,16 @@ def _empty_forward(
     return x.new_empty((), dtype=torch.float32), _empty_backward(x) if others[-1] else None
 
 
+@replayed
+def _launch_forward(
+    x: Tensor, labels: Tensor, positives: Tensor, *settings: Any
+) -> tuple[Tensor, Tensor | None]:
+    results = _empty_forward(x, labels, positives, *settings)
+    inputs = x.contiguous(), labels.contiguous(), positives
+    _kernels.focal_loss(*inputs, None, *results, IGNORED, *settings[:-1])
+    return results
+
+
 @operator(
     "focal_loss_forward(Tensor x, Tensor labels, Tensor positives, SymInt real_classes,"
     " float alpha, float gamma, float smoothing, bool derivative) -> (Tensor, Tensor)",
@@ -125,12 +141,8 @@ def forward(
     """The loss, and if asked its derivative before the division."""
     settings = Settings(real_classes, alpha, gamma, smoothing)
     if use_kernels(x) and x.numel():
-        _check(x, labels, positives, real_classes)
-        dx = _empty_backward(x) if derivative else None
         with fallback:
-            inputs = x.contiguous(), labels.contiguous()
-            sums = _kernels.focal_loss(*inputs, dx, None, True, IGNORED, *settings)
-            return sums.sum().div_(positives.reshape(())), dx
+            return _launch_forward(x, labels, positives, *settings, derivative)
     loss = _twin(x, labels, positives, settings)
     return loss, _twin_derivative(x, labels, 1.0, settings) if derivative else None
 
@@ -139,20 +151,26 @@ def _empty_backward(x: Tensor, *others: object) -> Tensor:
     return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
+@replayed
+def _launch_backward(
+    x: Tensor, labels: Tensor, positives: Tensor, grad: Tensor, *settings: Any
+) -> tuple[Tensor]:
+    dx, inputs = _empty_backward(x), (x.contiguous(), labels.contiguous(), positives)
+    _kernels.focal_loss(*inputs, grad, None, dx, IGNORED, *settings)
+    return (dx,)
+
+
 @operator(
-    "focal_loss_backward(Tensor x, Tensor labels, Tensor factor, SymInt real_classes, float alpha,"
-    " float gamma, float smoothing) -> Tensor",
+    "focal_loss_backward(Tensor x, Tensor labels, Tensor positives, Tensor grad,"
+    " SymInt real_classes, float alpha, float gamma, float smoothing) -> Tensor",
     fake=_empty_backward,
 )
-def backward(x: Tensor, labels: Tensor, factor: Tensor, *settings: Any) -> Tensor:
-    """The derivative of the summed loss, times `factor`."""
+def backward(x: Tensor, labels: Tensor, positives: Tensor, grad: Tensor, *settings: Any) -> Tensor:
+    """The logits' gradient, for arguments that `forward` has accepted."""
     if use_kernels(x) and x.numel():
-        dx = _empty_backward(x)
         with fallback:
-            inputs = x.contiguous(), labels.contiguous()
-            _kernels.focal_loss(*inputs, dx, factor, False, IGNORED, *settings)
-            return dx
-    return _twin_derivative(x, labels, factor, Settings(*settings))
+            return _launch_backward(x, labels, positives, grad, *settings)[0]
+    return _twin_derivative(x, labels, _factor(grad, positives), Settings(*settings))
 
 
 def _elements(x: Tensor, labels: Tensor, settings: Settings, sign: int) -> tuple[Tensor, ...]:

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from apexjit.ops.gradients import needs_graph, one_per_input
+from apexjit.ops.gradients import eager_apply, needs_graph, one_per_input
 from apexjit.ops.tracing import being_transformed, operator
 from apexjit.runtime import fallback, use_kernels
 from apexjit.runtime.lazy import LazyModule
+from apexjit.runtime.replay import replayed
 
 _kernels = LazyModule("apexjit.kernels.rope")
 
@@ -116,10 +117,12 @@ def _check_lengths(starts: Tensor, tokens: int, positions: int) -> None:
 
 def rotate(x: Tensor, rotation: Rotation, transposed: bool = False) -> Tensor:
     """The differentiable entry point. The tables get no gradient."""
-    if not is_compiling() and being_transformed():
+    if is_compiling():
+        return Rotate.apply(x, rotation, transposed)
+    if being_transformed():
         return _twin(x, rotation, transposed)
     if needs_graph(x, *rotation[:4]):
-        return Rotate.apply(x, rotation, transposed)
+        return _apply(x, rotation, transposed)
     return forward(x, *rotation, transposed)
 
 
@@ -138,6 +141,9 @@ class Rotate(torch.autograd.Function):
         return one_per_input(ctx, forward(grad, *fields, not ctx.transposed))  # type: ignore[call-arg]
 
 
+_apply = eager_apply(Rotate)
+
+
 def forward_and_save(ctx: Any, x: Tensor, rotation: Rotation, transposed: bool = False) -> Tensor:
     ctx.save_for_backward(*rotation[:5])
     ctx.layout, ctx.transposed = (rotation.image_width, rotation.batch_major), transposed
@@ -146,8 +152,20 @@ def forward_and_save(ctx: Any, x: Tensor, rotation: Rotation, transposed: bool =
 
 def _empty_like(x: Tensor, batch_major: bool) -> Tensor:
     if batch_major:
-        return _empty_like(x.transpose(0, 1), False).transpose(0, 1)
+        steps, _, heads, width = x.shape
+        strides = heads * width, steps * heads * width, width, 1
+        return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device)
     return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+@replayed
+def _launch(x: Tensor, *arguments: Any) -> tuple[Tensor]:
+    *tensors, image_width, batch_major, transposed = arguments
+    y = _empty_like(x, batch_major)
+    tensors = [None if tensor is None else tensor.contiguous() for tensor in tensors]
+    x = x if x.stride(-1) == 1 else x.contiguous()
+    _kernels.rotate(x, y, *tensors, image_width, transposed)
+    return (y,)
 
 
 @operator(
@@ -170,23 +188,11 @@ def forward(
     if starts is not None and starts.is_cpu:
         _check_lengths(starts, x.shape[0], table.shape[0])
         starts = starts.to(x.device)
-    tensors = table, sin, across_cos, across_sin, starts
-    rotation = Rotation(*tensors, image_width, batch_major)
+    fields = table, sin, across_cos, across_sin, starts, image_width, batch_major
     if use_kernels(x) and x.numel() and table.numel():
-        y = _empty_like(x, batch_major)
         with fallback:
-            source = _steps_first(x if x.stride(-1) == 1 else x.contiguous(), rotation)
-            packed = [None if tensor is None else tensor.contiguous() for tensor in tensors]
-            _kernels.rotate(source, _steps_first(y, rotation), *packed, image_width, transposed)
-            return y
-    return _twin(x, rotation, transposed)
-
-
-def _steps_first(x: Tensor, rotation: Rotation) -> Tensor:
-    """A view of any layout as [steps, batch, heads, width]."""
-    if rotation.starts is not None:
-        return x.unsqueeze(1)
-    return x if rotation.across_cos is None else x.transpose(0, 1)
+            return _launch(x, *fields, transposed)[0]
+    return _twin(x, Rotation(*fields), transposed)
 
 
 def _twin(x: Tensor, rotation: Rotation, transposed: bool) -> Tensor:

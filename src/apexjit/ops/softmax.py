@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from apexjit.ops.gradients import needs_graph, one_per_input
+from apexjit.ops.gradients import eager_apply, needs_graph, one_per_input
 from apexjit.ops.tracing import being_transformed, operator
 from apexjit.runtime import fallback, use_kernels
 from apexjit.runtime.lazy import LazyModule
+from apexjit.runtime.replay import replayed
 
 _kernels = LazyModule("apexjit.kernels.softmax")
 
@@ -21,10 +22,12 @@ MASKED_SCORE = -10000.0
 
 def softmax(x: Tensor, mask: Tensor | None, scale: float, causal: bool = False) -> Tensor:
     """The softmax of `x * scale` over the last dimension, with true in `mask` hiding a score."""
-    if not is_compiling() and being_transformed():
+    if is_compiling():
+        return Softmax.apply(x, mask, scale, causal)
+    if being_transformed():
         return twin(x, mask, float(scale), causal)
     if needs_graph(x):
-        return Softmax.apply(x, mask, scale, causal)
+        return _apply(x, mask, scale, causal)
     return forward(x, mask, float(scale), causal)
 
 
@@ -76,6 +79,9 @@ class Softmax(torch.autograd.Function):
         return one_per_input(ctx, run(grad, ctx.saved_tensors[0], ctx.scale, ctx.causal))
 
 
+_apply = eager_apply(Softmax)
+
+
 def forward_and_save(
     ctx: Any, x: Tensor, mask: Tensor | None, scale: float, causal: bool
 ) -> Tensor:
@@ -117,21 +123,45 @@ def _empty_forward(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -
     return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
+@replayed
+def _launch_forward(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> tuple[Tensor]:
+    y = _empty_forward(x, mask, scale, causal)
+    if mask is not None:
+        mask = (mask if mask.stride(-1) == 1 else mask.contiguous()).view(torch.uint8)
+    _kernels.forward(x.contiguous(), mask, y, scale, MASKED_SCORE, causal)
+    return (y,)
+
+
 @operator(
     "softmax_forward(Tensor x, Tensor? mask, float scale, bool causal) -> Tensor",
     fake=_empty_forward,
 )
 def forward(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
     if use_kernels(x) and x.numel():
-        y = _empty_forward(x, mask, scale, causal)
         with fallback:
-            _kernels.forward(x.contiguous(), _as_bytes(mask, x), y, scale, MASKED_SCORE, causal)
-            return y
+            return _launch_forward(x, mask, scale, causal)[0]
     return twin(x, mask, scale, causal).contiguous()
 
 
+def _check_gradient(grad: Tensor, y: Tensor, causal: bool) -> None:
+    _check(y, None, causal)
+    if grad.shape != y.shape or grad.dtype != y.dtype:
+        raise RuntimeError(
+            f"The gradient is {grad.dtype} {list(grad.shape)}, but must be like the softmax's "
+            f"output, {y.dtype} {list(y.shape)}."
+        )
+
+
 def _empty_backward(grad: Tensor, y: Tensor, scale: float, causal: bool) -> Tensor:
+    _check_gradient(grad, y, causal)
     return torch.empty_like(y, memory_format=torch.contiguous_format)
+
+
+@replayed
+def _launch_backward(grad: Tensor, y: Tensor, scale: float, causal: bool) -> tuple[Tensor]:
+    dx = _empty_backward(grad, y, scale, causal)
+    _kernels.backward(grad.contiguous(), y.contiguous(), dx, scale, causal)
+    return (dx,)
 
 
 @operator(
@@ -139,17 +169,10 @@ def _empty_backward(grad: Tensor, y: Tensor, scale: float, causal: bool) -> Tens
     fake=_empty_backward,
 )
 def backward(grad: Tensor, y: Tensor, scale: float, causal: bool) -> Tensor:
-    _check(y, None, causal)
-    if grad.shape != y.shape or grad.dtype != y.dtype:
-        raise RuntimeError(
-            f"The gradient is {grad.dtype} {list(grad.shape)}, but must be like the softmax's "
-            f"output, {y.dtype} {list(y.shape)}."
-        )
     if use_kernels(y) and y.numel():
-        dx = _empty_backward(grad, y, scale, causal)
         with fallback:
-            _kernels.backward(grad.contiguous(), y.contiguous(), dx, scale, causal)
-            return dx
+            return _launch_backward(grad, y, scale, causal)[0]
+    _check_gradient(grad, y, causal)
     return _twin_backward(grad, y, scale, causal).contiguous()
 
 
@@ -158,9 +181,3 @@ def _twin_backward(grad: Tensor, y: Tensor, scale: float, causal: bool) -> Tenso
     grad = grad.to(wide, copy=True).tril_() if causal else grad.to(wide)
     dx = torch._softmax_backward_data(grad, y.to(wide), -1, wide).mul_(scale).to(y.dtype)
     return dx.tril_() if causal else dx
-
-
-def _as_bytes(mask: Tensor | None, x: Tensor) -> Tensor | None:
-    if mask is None:
-        return None
-    return (mask if mask.stride(-1) == 1 else mask.contiguous()).view(torch.uint8).expand_as(x)
