@@ -11,10 +11,11 @@ from apex.amp.amp import (
     register_promote_function,
 )
 from apex.amp.frontend import initialize, load_state_dict, state_dict
-from apex.amp.handle import disable_casts, scale_loss
+from apex.amp.handle import capture, disable_casts, scale_loss
 
 __all__ = [
     "_amp_state",
+    "capture",
     "disable_casts",
     "float_function",
     "half_function",

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from apexjit.precision import casts, registry
+from apexjit.precision.distributed import is_distributed
 
 if TYPE_CHECKING:
     from apex.amp._options import Properties
+    from apex.amp._stash import AmpOptimizerState
     from apex.amp.handle import AmpHandle
     from apex.amp.scaler import LossScaler
 
@@ -57,12 +59,18 @@ def warn_or_err(msg: str) -> None:
     print(f"Warning: {msg}")
 
 
-def is_distributed() -> bool:
-    dist = torch.distributed
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+def stash_of(optimizer: object) -> "AmpOptimizerState | None":
+    """That of the optimizer, or of the one that it wraps, as LARC does."""
+    while optimizer is not None:
+        if stash := getattr(optimizer, "_amp_stash", None):
+            return stash
+        optimizer = getattr(optimizer, "optim", None) or getattr(optimizer, "optimizer", None)
+    return None
 
 
 def master_params(optimizer: Any) -> Iterator[Tensor]:
     """The parameters that the optimizer updates: clip these, after the `scale_loss` block."""
+    if stash := stash_of(optimizer):
+        stash.flush_unreduced()
     for group in optimizer.param_groups:
         yield from group["params"]

@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from apex.amp._amp_state import _amp_state, is_distributed, maybe_print
+from apex.amp._amp_state import _amp_state, maybe_print
 from apex.amp.scaler import LossScaler
 from apexjit.precision import HALF_DTYPES
+from apexjit.precision.distributed import is_distributed
 from apexjit.precision.optimizer import ScaledOptimizer
 from apexjit.precision.scaling import LossScale
 
@@ -112,15 +113,6 @@ class AmpOptimizerState(ScaledOptimizer):
             self.optimizer.param_groups.pop()
             raise
         self.weights.refresh()
-
-
-def stash_of(optimizer: object) -> AmpOptimizerState | None:
-    """That of the optimizer, or of the one that it wraps, as LARC does."""
-    while optimizer is not None:
-        if stash := getattr(optimizer, "_amp_stash", None):
-            return stash
-        optimizer = getattr(optimizer, "optim", None) or getattr(optimizer, "optimizer", None)
-    return None
 
 
 def _route(optimizer: Optimizer, name: str, replacement: Callable[..., Any]) -> None:

@@ -11,11 +11,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from apex.amp import _options
-from apex.amp._amp_state import _amp_state, master_params, maybe_print, warn_or_err
-from apex.amp._stash import AmpOptimizerState, stash_of
+from apex.amp._amp_state import _amp_state, master_params, maybe_print, stash_of, warn_or_err
+from apex.amp._stash import AmpOptimizerState
 from apex.amp.amp import start_casts
 from apex.amp.scaler import LossScaler
-from apexjit.precision import HALF_DTYPES, casts
+from apexjit.precision import HALF_DTYPES, casts, distributed
 from apexjit.precision.models import CastingForward, cast_network, device_types, save_in_float32
 
 
@@ -98,6 +98,7 @@ def initialize(
     for model in models:
         _prepare_model(model, options, autocast, cast_model_outputs)
     stashes = [_prepare_optimizer(each, options, scalers, originals) for each in optimizers]
+    distributed.watch_wrappers()
     if params:
         for scaler in scalers:
             scaler.flag = scaler.flag.to(params[0].device)

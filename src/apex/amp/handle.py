@@ -1,14 +1,15 @@
-"""The blocks that a training script enters: `scale_loss` and `disable_casts`."""
+"""What a training loop calls: `scale_loss`, `capture` and `disable_casts`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
 from torch import Tensor
 
-from apex.amp._amp_state import _amp_state
-from apex.amp._stash import stash_of
+from apex.amp._amp_state import _amp_state, stash_of
+from apex.amp._stash import AmpOptimizerState
 from apexjit.precision import casts, registry
+from apexjit.precision.graphs import CapturedStep
 from apexjit.precision.optimizer import backward_pass
 
 
@@ -30,22 +31,12 @@ def scale_loss(
         loss_id: Which of the `num_losses` scalers to use.
         model: Unused.
         delay_unscale: Leave the gradients scaled, for a later pass to unscale with its own.
+            Implied under `no_sync()` or `disable_allreduce()`, so that they get reduced too.
         delay_overflow_check: Leave the update of the scale to a later pass.
     """
-    if not hasattr(_amp_state, "opt_properties"):
-        raise RuntimeError(
-            "amp.scale_loss needs an earlier call to amp.initialize(model, optimizer, ...)."
-        )
-    listed = [optimizers] if hasattr(optimizers, "param_groups") else list(optimizers)
-    found = [stash_of(optimizer) for optimizer in listed]
-    if not _amp_state.opt_properties.enabled and not any(found):
+    stashes = _stashes(optimizers, "scale_loss")
+    if stashes is None:
         return nullcontext(loss)
-    if None in found:
-        raise RuntimeError(
-            f"This {type(listed[found.index(None)]).__name__} was not passed to amp.initialize. "
-            "Pass it there, and use the optimizer that amp.initialize returns."
-        )
-    stashes = [stash for stash in dict.fromkeys(found) if stash]
     scalers = stashes[0].scalers if stashes else _amp_state.loss_scalers
     if not -len(scalers) <= loss_id < len(scalers):
         raise IndexError(
@@ -62,9 +53,55 @@ def scale_loss(
     )
 
 
+def capture(step: Callable[..., Any], optimizers: Any, *, warmup: int = 3) -> Callable[..., Any]:
+    """Wrap a function that does one whole training step, so that it runs as a CUDA graph.
+
+    The first `warmup` calls run as usual, and the next is recorded. Later calls copy their tensor
+    arguments in and replay it, without running its Python. With a CPU model every call is ordinary.
+
+    Args:
+        step: Runs the forward pass, `scale_loss` and `optimizer.step`. It must not wait for the
+            GPU, as `.item()` does.
+        optimizers: Those that it steps, built with `capturable=True`.
+        warmup: How many calls with like arguments come before a recording.
+    """
+    if warmup < 1:
+        raise ValueError(f"warmup must be at least 1, but is {warmup}.")
+    stashes = _stashes(optimizers, "capture")
+    if not stashes:
+        return step
+    for stash in stashes:
+        if not stash.capturable or any(s.dynamic and not s.is_on_device for s in stash.scalers):
+            raise RuntimeError(
+                f"A step of this {type(stash.optimizer).__name__} cannot be captured. Give "
+                "amp.initialize only optimizers that can skip a step on the device, such as "
+                "FusedAdam(..., capturable=True)."
+            )
+    return CapturedStep(step, stashes, warmup)
+
+
 def disable_casts() -> AbstractContextManager[None]:
     """A block in which O1 casts nothing. It can be nested, and used at any level."""
     return casts.disabled()
+
+
+def _stashes(optimizers: Any, caller: str) -> list[AmpOptimizerState] | None:
+    """None if amp is disabled."""
+    if not hasattr(_amp_state, "opt_properties"):
+        raise RuntimeError(
+            f"amp.{caller} needs an earlier call to amp.initialize(model, optimizer, ...)."
+        )
+    several = isinstance(optimizers, Iterable) and not hasattr(optimizers, "param_groups")
+    listed = list(optimizers) if several else [optimizers]
+    found = [stash_of(optimizer) for optimizer in listed]
+    if not _amp_state.opt_properties.enabled and not any(found):
+        return None
+    if None in found:
+        raise RuntimeError(
+            f"This {type(listed[found.index(None)]).__name__} was not passed to amp.initialize. "
+            "Pass it there, and use the optimizer that amp.initialize returns."
+        )
+    return [stash for stash in dict.fromkeys(found) if stash]
 
 
 class AmpHandle:

@@ -16,7 +16,7 @@ def _bits(halves):
 def _checksum(halves):
     lane = tl.arange(0, CHUNK)
     mixed = (_bits(halves) + (lane << 16)) * 0x2C1B3C6D
-    return tl.sum((mixed ^ (mixed >> 15)) * (2 * lane + 1))
+    return tl.sum((mixed ^ (mixed >> 15)).to(tl.int64) * (2 * lane + 1)).to(tl.int32)
 
 
 @triton.jit

@@ -118,7 +118,9 @@ def with_rule(function: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
         function, updated=() if isinstance(function, torch.nn.Module) else ("__dict__",)
     )
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        subjects = _subject_to_casts((args, kwargs)) if _policy.overrides else []
+        if _policy.overrides is None:
+            return function(*args, **kwargs)
+        subjects = [leaf for leaf in containers.leaves((args, kwargs)) if _is_subject(leaf)]
         if not subjects:
             return function(*args, **kwargs)
         dtype = torch.float32
@@ -135,21 +137,10 @@ def with_rule(function: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
     return wrapper
 
 
-def _is_subject(tensor: Tensor) -> bool:
-    narrow = tensor.is_floating_point() and tensor.dtype is not torch.float64
-    return narrow and autocast_dtype(tensor) is not None
-
-
-def _subject_to_casts(arguments: object) -> list[Tensor]:
-    found = []
-
-    def note(leaf: object) -> object:
-        if isinstance(leaf, Tensor) and _is_subject(leaf):
-            found.append(leaf)
-        return leaf
-
-    containers.map_leaves(note, arguments)
-    return found
+def _is_subject(leaf: object) -> bool:
+    if not isinstance(leaf, Tensor) or not leaf.is_floating_point() or leaf.dtype is torch.float64:
+        return False
+    return autocast_dtype(leaf) is not None
 
 
 def _device_types() -> list[str]:

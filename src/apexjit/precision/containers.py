@@ -10,42 +10,58 @@ import torch
 from torch import Tensor
 
 _ATOMS = (type(None), bool, int, float, str, bytes, type)
+_COLLECTIONS = (tuple, list, set, frozenset, deque, UserList)
 
 
 def cast(value: Any, dtype: torch.dtype, only: Callable[[Tensor], bool] | None = None) -> Any:
     """`value` with its floating tensors, or those for which `only` holds, in `dtype`."""
 
-    def convert(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf.to(dtype) if only is None and callable(getattr(leaf, "to", None)) else leaf
-        return leaf.to(dtype) if leaf.is_floating_point() and (not only or only(leaf)) else leaf
+    def needs_cast(leaf: Any) -> bool:
+        if isinstance(leaf, Tensor):
+            return leaf.is_floating_point() and leaf.dtype != dtype and (only is None or only(leaf))
+        return only is None and not isinstance(leaf, _ATOMS) and callable(getattr(leaf, "to", None))
 
-    return map_leaves(convert, value)
+    return _replace(value, needs_cast, lambda leaf: leaf.to(dtype))
 
 
-def map_leaves(convert: Callable[[Any], Any], value: Any) -> Any:
+def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+    return _replace(value, lambda leaf: isinstance(leaf, Tensor), convert)
+
+
+def leaves(value: Any) -> list[Any]:
+    items = _items(value)
+    return [value] if items is None else [leaf for _, item in items for leaf in leaves(item)]
+
+
+def _items(value: Any) -> list[tuple[Any, Any]] | None:
+    if isinstance(value, (Tensor, *_ATOMS)):
+        return None
+    if isinstance(value, _COLLECTIONS):
+        return list(enumerate(value))
+    if isinstance(value, (dict, Mapping)):
+        return list(value.items())
+    if hasattr(value, "__dataclass_fields__"):
+        return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+    return None
+
+
+def _replace(value: Any, chosen: Callable[[Any], bool], convert: Callable[[Any], Any]) -> Any:
     """Containers keep their types, and are copied only if something in them changes."""
-    if isinstance(value, Tensor):
-        return convert(value)
-    if isinstance(value, _ATOMS):
+    items = _items(value)
+    if items is None:
+        return convert(value) if chosen(value) else value
+    changes = {
+        key: _replace(item, chosen, convert)
+        for key, item in items
+        if [leaf for leaf in leaves(item) if chosen(leaf)]
+    }
+    if not changes:
         return value
-    if isinstance(value, Mapping):
-        changes = _changes(convert, value)
-        return _with_items(value, changes) if changes else value
-    if isinstance(value, (tuple, list, set, frozenset, deque, UserList)):
-        items = dict(enumerate(value))
-        changes = _changes(convert, items)
-        return _with_members(value, list({**items, **changes}.values())) if changes else value
-    if dataclasses.is_dataclass(value):
-        names = [field.name for field in dataclasses.fields(value)]
-        changes = _changes(convert, {name: getattr(value, name, None) for name in names})
-        return _with_fields(value, changes) if changes else value
-    return convert(value)
-
-
-def _changes(convert: Callable[[Any], Any], items: Mapping[Any, Any]) -> dict[Any, Any]:
-    converted = [(key, old, map_leaves(convert, old)) for key, old in items.items()]
-    return {key: new for key, old, new in converted if new is not old}
+    if isinstance(value, _COLLECTIONS):
+        return _with_members(value, [changes.get(index, item) for index, item in items])
+    if isinstance(value, (dict, Mapping)):
+        return _with_items(value, changes)
+    return _with_fields(value, changes)
 
 
 def _with_items(mapping: Any, changes: dict[Any, Any]) -> Any:
@@ -63,9 +79,11 @@ def _with_items(mapping: Any, changes: dict[Any, Any]) -> Any:
 
 
 def _with_members(collection: Any, members: list[Any]) -> Any:
+    if type(collection) in (tuple, list):
+        return tuple(members) if isinstance(collection, tuple) else members
     if hasattr(collection, "_make"):
-        return collection._make(members)
-    if type(collection) is list or isinstance(collection, (tuple, set, frozenset)):
+        return type(collection)._make(members)
+    if isinstance(collection, (tuple, set, frozenset)):
         return type(collection)(members)
     changed = copy.copy(collection)
     changed.clear()

@@ -21,7 +21,7 @@ class Gradients:
     def __init__(self, weights: MasterWeights) -> None:
         self._weights = weights
         self._earlier: dict[Tensor, Tensor] = {}
-        self._buffers = _Buffers([])
+        self.buffers = _Buffers([])
 
     def set_aside(self, params: Sequence[Tensor]) -> None:
         """Make way for a backward pass. `params` are those that will be unscaled in place."""
@@ -74,9 +74,9 @@ class Gradients:
 
     def _plan_masters(self, work: "_Work") -> None:
         halves, masters = self._weights.halves, self._weights.masters
-        if masters and masters[0].grad is None and not self._buffers.are_free_for(masters):
-            self._buffers = _Buffers(masters)
-        spares = self._buffers.views if self._buffers.masters is masters else [None] * len(masters)
+        if masters and masters[0].grad is None and not self.buffers.are_free_for(masters):
+            self.buffers = _Buffers(masters)
+        spares = self.buffers.views if self.buffers.masters is masters else [None] * len(masters)
         for half, master, spare in zip(halves, masters, spares, strict=True):
             if (new := half.grad) is None:
                 continue

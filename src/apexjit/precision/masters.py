@@ -38,7 +38,7 @@ class MasterWeights:
         self.direct: list[Tensor] = []  # those that the optimizer updates as they are
         self.model_groups: list[list[Tensor]] = []  # `param_groups` as the model knows them
         self._frozen: list[Tensor] = []
-        self._mirrors: list[Mirror] = []
+        self.mirrors: list[Mirror] = []
         self._places: dict[int, tuple[Mirror, int]] = {}
         self._regroup(originals or {})
         _in_use.add(self)
@@ -55,12 +55,12 @@ class MasterWeights:
 
     def adopt(self) -> None:
         """Let whatever was written to the model's weights replace their masters."""
-        for mirror in self._mirrors:
+        for mirror in self.mirrors:
             mirror.adopt()
 
     def publish(self) -> None:
         """Round the masters into the model's weights."""
-        for mirror in self._mirrors:
+        for mirror in self.mirrors:
             mirror.publish()
 
     def round(self) -> None:
@@ -145,11 +145,9 @@ class MasterWeights:
         by_device = defaultdict(list)
         for pair in zip(self.halves, self.masters, strict=True):
             by_device[pair[0].device].append(pair)
-        self._mirrors = [Mirror(*zip(*pairs, strict=True)) for pairs in by_device.values()]
+        self.mirrors = [Mirror(*zip(*pairs, strict=True)) for pairs in by_device.values()]
         self._places = {
-            id(half): (mirror, i)
-            for mirror in self._mirrors
-            for i, half in enumerate(mirror.halves)
+            id(half): (mirror, i) for mirror in self.mirrors for i, half in enumerate(mirror.halves)
         }
         self._addresses = list(map(Tensor.data_ptr, self.halves))
 

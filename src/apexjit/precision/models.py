@@ -1,8 +1,8 @@
 """Casts a model's weights, and makes its forward and state dict speak float32."""
 
 import copy
-import functools
 from collections.abc import Callable, Iterator, MutableMapping
+from functools import WRAPPER_ASSIGNMENTS
 from itertools import chain
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from apexjit.precision import HALF_DTYPES, casts, containers, masters
+
+_METHOD_ATTRIBUTES = ("__wrapped__", "__code__", *WRAPPER_ASSIGNMENTS)
 
 
 def is_affine_batch_norm(module: nn.Module) -> bool:
@@ -38,8 +40,9 @@ def save_in_float32(network: nn.Module) -> None:
     """Make the state dict of each submodule carry the masters' values, out and back in."""
     for module in network.modules():
         if _widen_entries not in module._state_dict_hooks.values():
-            module._register_state_dict_hook(_widen_entries)
-            module._register_load_state_dict_pre_hook(_load_masters, with_module=True)
+            # Through the base class, because scripted modules refuse these calls yet run the hooks.
+            nn.Module._register_state_dict_hook(module, _widen_entries)
+            nn.Module._register_load_state_dict_pre_hook(module, _load_masters, with_module=True)
 
 
 def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -91,8 +94,7 @@ class CastingForward:
         self._own: Callable[..., Any] | None = own._own if isinstance(own, CastingForward) else own
 
     def install(self) -> None:
-        # DataParallel makes replicas by copying `__dict__`, which would leave them this object.
-        vars(self._model).update(forward=self, _replicate_for_data_parallel=self._replicate)
+        vars(self._model).update(self._attributes())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         outputs = self._outputs
@@ -112,15 +114,30 @@ class CastingForward:
             return self._own(*args, **kwargs)
         return type(self._model).forward(self._model, *args, **kwargs)
 
+    def _attributes(self) -> dict[str, object]:
+        return {
+            "forward": self,
+            "_replicate_for_data_parallel": self._replicate,
+            "__prepare_scriptable__": self._without_casts,
+        }
+
+    def _without_casts(self) -> nn.Module:
+        """TorchScript can compile only the model's own method."""
+        bare = copy.copy(self._model)
+        for name in self._attributes():
+            del vars(bare)[name]
+        return bare
+
     def _replicate(self) -> nn.Module:
+        """DataParallel copies `__dict__`, which would leave each replica this very object."""
         twin = copy.copy(self)
         twin._model = type(self._model)._replicate_for_data_parallel(self._model)
         twin.install()
         return twin._model
 
     def __getattr__(self, name: str) -> Any:
-        """Look like the model's own method to `inspect` and TorchScript."""
-        if name not in ("__wrapped__", "__code__", *functools.WRAPPER_ASSIGNMENTS):
+        """Look like the model's own method to `inspect`."""
+        if name not in _METHOD_ATTRIBUTES:
             raise AttributeError(name)
         method = self._own or type(self._model).forward.__get__(self._model)
         return method if name == "__wrapped__" else getattr(method, name)

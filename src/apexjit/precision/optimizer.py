@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from apexjit.precision import casts
+from apexjit.precision.distributed import reduction_is_postponed
 from apexjit.precision.gradients import Gradients
 from apexjit.precision.masters import MasterWeights
 from apexjit.precision.scaling import LossScale, Scale, StepGate
@@ -31,10 +32,14 @@ class ScaledOptimizer:
         self, optimizer: Optimizer, master_weights: bool, originals: Mapping[int, Tensor]
     ) -> None:
         self.optimizer = optimizer
+        # DistributedFusedAdam has masters of its own, and takes the gradients out of `.grad`.
+        self._rescale = getattr(optimizer, "_rescale_gradients", None)
+        master_weights = master_weights and not self._rescale
         self.weights = MasterWeights(optimizer, enabled=master_weights, originals=originals)
         self.gradients = Gradients(self.weights)
         self.gate = StepGate()
         self.pile: Pile | None = None
+        self.unreduced_loss: Tensor | None = None  # set if it was `no_sync` that left the pile
         # FusedSGD can read the model's gradients, still scaled, and spare the masters theirs.
         self._stays_scaled = master_weights and not getattr(
             optimizer, "materialize_master_grads", True
@@ -43,24 +48,36 @@ class ScaledOptimizer:
         self._accumulating = False
 
     @property
+    def capturable(self) -> bool:
+        groups = self.optimizer.param_groups
+        return getattr(self.optimizer, "capturable", all(g.get("capturable") for g in groups))
+
+    @property
     def skips_on_device(self) -> bool:
         """Whether the optimizer asked to be capturable and takes an overflow flag as a tensor."""
-        optimizer: Any = self.optimizer
-        capturable = getattr(optimizer, "capturable", False) or all(
-            group.get("capturable") for group in optimizer.param_groups
-        )
-        takes_flag = getattr(optimizer, "_step_supports_amp_scaling", False)
-        return bool(capturable and takes_flag) and not self._stays_scaled
+        takes_flag = getattr(self.optimizer, "_step_supports_amp_scaling", False)
+        return self.capturable and takes_flag and not (self._stays_scaled or self._rescale)
 
     @property
     def unscaled_in_place(self) -> list[Tensor]:
         weights = self.weights
+        if self._rescale:
+            return []
         return weights.halves + weights.direct if self._stays_scaled else weights.direct
+
+    def make_way(self, pile: Pile) -> None:
+        """Keep the gradients so far from mixing with ones of another scale."""
+        if self._rescale:
+            self._rescale(float(pile.scale))
+        self.gradients.set_aside(self.unscaled_in_place)
 
     def unscale(self, pile: Pile, except_for: frozenset[Tensor] = frozenset()) -> None:
         self.pile = None
         self.gate.watch(pile.scaler)
         flag = pile.scaler.flag if pile.scaler.dynamic else None
+        if self._rescale:
+            self._rescale(1.0, flag)
+            return
         params = self.unscaled_in_place
         if not self._stays_scaled:
             self.gradients.unscale(params, 1 / pile.scale, flag, except_for=except_for)
@@ -78,6 +95,27 @@ class ScaledOptimizer:
         if self.pile:
             self.pile.scaler.begin(self.pile.scaler.flag.device)
             self.unscale(self.pile)
+
+    def flush_unreduced(self) -> None:
+        """For a script that wants the gradients of a `no_sync` pass as they are."""
+        if self.pile and self.unreduced_loss is not None:
+            scaler, loss = self.pile.scaler, self.unreduced_loss
+            self.flush()
+            scaler.check(loss)
+
+    def addresses(self) -> object:
+        """Changes if a step would touch other memory than before."""
+        self.weights.refresh()
+        params = self.weights.halves + self.weights.masters + self.weights.direct
+        return (
+            id(self.optimizer.state),
+            id(self.weights.mirrors),
+            list(map(Tensor.data_ptr, params)),
+        )
+
+    def memory(self) -> object:
+        """Keeps alive what a step has just touched."""
+        return self.optimizer.state, self.weights.mirrors, self.gradients.buffers
 
     def zero_grad(self, own: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         """Run in place of the optimizer's `own` method."""
@@ -104,6 +142,7 @@ class ScaledOptimizer:
             else:
                 kwargs["closure"] = guarded
         self.weights.refresh()
+        self.flush_unreduced()
         self.flush()
         self.weights.adopt()  # before the wait, so that the device has work queued
         self.gate.conclude()
@@ -186,16 +225,18 @@ def backward_pass(
         for each in starting:
             each.flush()
         for each in starting:
-            each.gradients.set_aside(each.unscaled_in_place)
+            each.make_way(pile)
         try:
             yield loss.float() * _beside(loss, pile.scale)
         except BaseException:
             for each in reversed(starting):
                 each.gradients.roll_back(each.unscaled_in_place)
             raise
-    if delay_unscale:
+    # The ranks average only what is in `.grad` at the last pass, and must agree on its overflow.
+    params = (p for each in optimizers for group in each.weights.model_groups for p in group)
+    if delay_unscale or reduction_is_postponed(params):
         for each in optimizers:
-            each.pile = pile
+            each.pile, each.unreduced_loss = pile, None if delay_unscale else loss.detach()
         return
     scaler.settle()  # another pass may have run inside this one
     done: frozenset[Tensor] = frozenset()

@@ -77,6 +77,10 @@ class LossScale:
         if self._on_device:
             self._on_device[1].fill_(self._clean_checks)
 
+    @property
+    def is_on_device(self) -> bool:
+        return self._on_device is not None
+
     def restore(self, value: float, clean_checks: int) -> None:
         """Take saved state, in which a dynamic scale may have decayed to nothing."""
         self.value = max(float(value), self.lowest or LOWEST_SCALE) if self.dynamic else value

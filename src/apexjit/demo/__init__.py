@@ -1,0 +1,1 @@
+"""Trains a small language model through `apex`, as any script would."""

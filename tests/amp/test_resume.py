@@ -1,0 +1,44 @@
+import os
+import subprocess
+import sys
+
+import torch
+
+from apex.amp.scaler import LossScaler
+from support import resuming
+
+
+def exact(value):
+    """A form in which `==` compares every bit."""
+    if isinstance(value, torch.Tensor):
+        assert value.isfinite().all()
+        return value.dtype, value.tolist()
+    if isinstance(value, LossScaler):
+        return value.__getstate__()
+    if isinstance(value, dict):
+        return {key: exact(item) for key, item in value.items()}
+    return [exact(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def test_every_run_resumes_bit_for_bit_in_a_new_process(tmp_path):
+    for case, arguments in resuming.CASES.items():
+        run = resuming.Run(*arguments)
+        run.train(resuming.FIRST_HALF)
+        run.save(tmp_path / f"{case}.half")
+        run.train(resuming.SECOND_HALF)
+        run.save(tmp_path / f"{case}.unbroken")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run(
+        [sys.executable, "-m", "support.resuming", tmp_path], check=True, env=environment
+    )
+
+    differing = []
+    for case in resuming.CASES:
+        half, unbroken, resumed = (
+            exact(resuming.read(tmp_path / f"{case}.{stage}"))
+            for stage in ("half", "unbroken", "resumed")
+        )
+        assert unbroken["model"]["3.weight"] != half["model"]["3.weight"], f"{case} did not train"
+        if resumed != unbroken:
+            differing.append(case)
+    assert not differing
