@@ -103,6 +103,10 @@ def run(world, body, **arguments):
 _PLANNED_DEATH = 86
 
 
+class _Skipped(NamedTuple):
+    reason: str
+
+
 class _Pool:
     def __init__(self):
         self.context = multiprocessing.get_context("forkserver")
@@ -134,6 +138,8 @@ class _Pool:
         if failures:
             self.size = None
             pytest.fail("\n".join(failures), pytrace=False)
+        if isinstance(results[0], _Skipped):
+            pytest.skip(results[0].reason)
         return results
 
     def _connect(self, index):
@@ -190,8 +196,12 @@ def _serve(pipe):
             with forced_backend("triton" if world.kernels else "auto"):
                 result = body(Rank(index, world.size, torch.device(world.device)), **arguments)
             reply = cloudpickle.dumps((None, result))
+        except pytest.skip.Exception as skip:
+            reply = cloudpickle.dumps((None, _Skipped(skip.msg)))
         except BaseException:
             reply = cloudpickle.dumps((traceback.format_exc(), None))
+        if amp := sys.modules.get("apex.amp"):
+            amp._amp_state.reset()
         pipe.send_bytes(reply)
 
 

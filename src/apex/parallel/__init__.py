@@ -2,7 +2,17 @@
 
 from torch.distributed import ReduceOp
 
+from apex.parallel import LARC
 from apex.parallel._syncbn_setup import convert_syncbn_model, create_syncbn_process_group
+from apex.parallel.distributed import DistributedDataParallel, Reducer
 from apex.parallel.optimized_sync_batchnorm import SyncBatchNorm
 
-__all__ = ["ReduceOp", "SyncBatchNorm", "convert_syncbn_model", "create_syncbn_process_group"]
+__all__ = [
+    "LARC",
+    "DistributedDataParallel",
+    "ReduceOp",
+    "Reducer",
+    "SyncBatchNorm",
+    "convert_syncbn_model",
+    "create_syncbn_process_group",
+]

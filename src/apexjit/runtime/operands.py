@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from apexjit.runtime.backend import has_own_memory
+from apexjit.runtime.shards import is_sharded, local_parts, sharding_of
 from apexjit.runtime.tables import AddressTable, Queue, address_table
 
 # Compares the type, device, dtype, shape and strides of many tensors. Fails on a repeated tensor.
@@ -23,18 +24,26 @@ class Layout:
         for position, tensor in enumerate(tensors):
             if problem := _problem(tensor):
                 raise RuntimeError(f"Entry {position} of {name} {problem}.")
+        self.sharded = not all(map(has_own_memory, tensors))
         self.fits = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 class Operand(list[Tensor]):
     """A list whose tensors are taken not to change shape or move, so keep it for one step only."""
 
-    __slots__ = ("_tables", "layout")
+    __slots__ = ("_local", "_tables", "layout", "sharding")
 
     def __init__(self, tensors: Iterable[Tensor], name: str) -> None:
         super().__init__(tensors)
         self.layout = _find_layout(self, name)
         self._tables: dict[tuple[torch.dtype, Queue], AddressTable] = {}
+        self.sharding = sharding_of(self) if self.layout.sharded else None
+        self._local = self.sharding and Operand(local_parts(self), name)
+
+    @property
+    def local(self) -> "Operand":
+        """This rank's shard in place of each DTensor."""
+        return self._local or self
 
     def table(self, dtype: torch.dtype, queue: Queue) -> AddressTable:
         if (table := self._tables.get((dtype, queue))) is None:
@@ -75,8 +84,8 @@ def _find_layout(tensors: Sequence[Tensor], name: str) -> Layout:
 
 
 def _problem(tensor: object) -> str | None:
-    if not isinstance(tensor, Tensor) or not has_own_memory(tensor):
-        return f"is a {type(tensor).__name__}; pass a plain tensor"
+    if not isinstance(tensor, Tensor) or not (has_own_memory(tensor) or is_sharded(tensor)):
+        return f"is a {type(tensor).__name__}; pass a plain tensor or a DTensor"
     if tensor.layout is not torch.strided:
         return f"is sparse ({tensor.layout}); convert it with `.to_dense()`"
     return None

@@ -4,11 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from apexjit.runtime.backend import has_own_memory
 from apexjit.runtime.operands import Operand
 from apexjit.runtime.tables import Queue, upload
 
@@ -101,6 +103,7 @@ class Plan:
                 group.reshaped.add(position)
                 self.restrided |= {(i, position): s for i, s in _dense_strides(row, writes)}
         self.groups = list(groups.values())
+        self.sharded = not all(map(has_own_memory, chain(*present.values())))
         lead = next(iter(present.values()))
         self.length = len(lead)
         self.devices = list(dict.fromkeys(t.device for t in lead)) or [torch.device("cpu")]

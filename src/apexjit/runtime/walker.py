@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from apexjit.runtime import batches
-from apexjit.runtime.backend import KernelError, fallback, use_kernels
+from apexjit.runtime.backend import KernelError, fallback, has_own_memory, use_kernels
 from apexjit.runtime.lazy import LazyModule
 from apexjit.runtime.operands import Operand, operands
 from apexjit.runtime.plan import Group, Launch, Lists, Plan, plan_for
+from apexjit.runtime.shards import common_sharding
 from apexjit.runtime.tables import current_queue
 
 Constants = dict[str, object]
@@ -43,7 +44,8 @@ class ListOp:
     memory. A scalar is a float, an int, None, a one-element tensor, a `PerTensor` or a `Flag`.
     If `skip`, a one-element tensor, is not zero, nothing is written and reductions are zero.
     Everything is checked before anything is written, and kernels never wait for the host. A list
-    that serves several calls in a row is checked only once if it is made an `Operand`.
+    that serves several calls in a row is checked only once if it is made an `Operand`. With
+    DTensors, reductions and flags cover all shards, so every rank must make the call.
 
     The kernel takes `(chunks, skip, *tables, *scalars, [partials], VECTORIZED, **CONSTANTS)` and
     uses `apexjit.runtime.chunks`. The twin takes `(batch, *lists, *scalars, **CONSTANTS)`, with the
@@ -70,6 +72,8 @@ class ListOp:
     def _walk(self, lists: Lists, scalars: Sequence[object], constants: Constants) -> Tensor | None:
         lists = operands(lists)
         plan = plan_for(lists, self.writes, self.raw)
+        if plan.sharded:
+            return self._walk_shards(lists, scalars, constants)
         if plan.restrided:
             with _dense_copies(lists, plan, self.writes) as dense:
                 return self._walk(dense, scalars, constants)
@@ -86,9 +90,19 @@ class ListOp:
             self._run(group, lists, local[group.device], constants, results.get(group.device))
         for copies in local.values() if Flag in map(type, scalars) else ():
             for scalar, copy in zip(scalars, copies, strict=True):
-                if isinstance(scalar, Flag) and scalar.tensor is not copy:
-                    scalar.tensor.masked_fill_(copy.to(scalar.tensor.device) != 0, 1)
+                if isinstance(scalar, Flag) and scalar.tensor is not copy.tensor:
+                    scalar.tensor.masked_fill_(copy.tensor.to(scalar.tensor.device) != 0, 1)
         return reduce(lambda a, b: a + b.to(a.device), results.values()) if results else None
+
+    def _walk_shards(
+        self, lists: Sequence[Any], scalars: Sequence[object], constants: Constants
+    ) -> Tensor | None:
+        sharding, lead = common_sharding(lists), next(filter(None, lists))
+        results = self._walk([tensors and tensors.local for tensors in lists], scalars, constants)
+        for scalar in scalars:
+            if isinstance(scalar, Flag) and scalar.tensor is not None:
+                sharding.share_flag(scalar.tensor, lead)
+        return None if results is None else sharding.complete(results, lead, self.combine)
 
     def _run(
         self,
@@ -111,7 +125,7 @@ class ListOp:
                 table = tensors.table(dtype, queue)
                 arguments.append(table.pointers)
                 misaligned |= table.misaligned
-        skip, *others = [s.values if type(s) is PerTensor else s for s in scalars]
+        skip, *others = [s[0] if type(s) in (PerTensor, Flag) else s for s in scalars]
         for launch in group.launches(queue, misaligned):
             with fallback:
                 self._run_kernel(launch, (skip, *arguments, *others), constants, results)
@@ -149,7 +163,7 @@ class ListOp:
         constants: Constants,
         results: Tensor | None,
     ) -> None:
-        skip, *others = (s.detach().reshape(()) if isinstance(s, Tensor) else s for s in scalars)
+        skip, *others = (_for_twin(scalar, group.wide) for scalar in scalars)
         if skip is not None and skip != 0:
             return
         for batch, views in batches.cut(group, positions, lists):
@@ -171,16 +185,28 @@ def _move(scalar: object, device: torch.device, length: int) -> Any:
             shape = list(scalar.values.shape)
             raise RuntimeError(f"Expected one value for each of {length} tensors, but got {shape}.")
         return PerTensor(scalar.values.detach().to(device).contiguous())
-    tensor = scalar.tensor if isinstance(scalar, Flag) else scalar
-    if not isinstance(tensor, Tensor):
-        return tensor
+    if isinstance(scalar, Flag):
+        here = scalar.tensor is None or _one_element(scalar.tensor).device == device
+        return scalar if here else Flag(torch.zeros_like(scalar.tensor, device=device))
+    if not isinstance(scalar, Tensor) or _one_element(scalar).device == device:
+        return scalar
+    return scalar.to(device, non_blocking=device.type != "cpu" and not scalar.is_pinned())
+
+
+def _one_element(tensor: Tensor) -> Tensor:
+    if not has_own_memory(tensor):
+        raise RuntimeError(f"Expected a number or a plain tensor, not a {type(tensor).__name__}.")
     if tensor.numel() != 1:
         raise RuntimeError(f"Expected a number or a one-element tensor, not {list(tensor.shape)}.")
-    if tensor.device == device:
-        return tensor
+    return tensor
+
+
+def _for_twin(scalar: Any, wide: torch.dtype) -> Any:
     if isinstance(scalar, Flag):
-        return torch.zeros_like(tensor, device=device)
-    return tensor.to(device, non_blocking=device.type != "cpu" and not tensor.is_pinned())
+        return scalar.tensor
+    if not isinstance(scalar, Tensor):
+        return scalar
+    return scalar.detach().reshape(()).to(wide if scalar.is_floating_point() else scalar.dtype)
 
 
 @contextmanager
