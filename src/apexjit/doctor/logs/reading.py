@@ -96,7 +96,7 @@ class _Reading:
             if verdict:
                 # Facts are worded from their parsed form, not from the capture.
                 wording = {name: stated[name] for name in stated.keys() - vars(Facts()).keys()}
-                verdict = replace(verdict, values=wording | verdict.values)
+                verdict = replace(verdict, values={**wording, **verdict.values})
                 yield _Problem(verdict, self._weight(hit, verdict), hit.position, [hit.evidence])
 
     def _weight(self, hit: Hit, verdict: Verdict) -> _Weight:

@@ -1,10 +1,11 @@
 """Find every pattern of the data files in one pass over a log."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import islice
 from typing import Any, Literal
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
@@ -15,9 +16,9 @@ from apexjit.doctor.report import Evidence
 
 # Regular expressions see only a window around a phrase, so none can run away on a long line.
 _BEFORE, _AFTER, _CLOSE, _NEAR = 400, 1200, 200, 2500
-# What repeats says nothing new. In one block, a pattern is given up after this many matches or
-# near misses; and it keeps only so many hits in all.
-_MOST_MATCHES, _MOST_MISSES, _MOST_HITS = 40, 300, 60
+# What repeats says nothing new. In one block, a phrase is looked at in so many places, its context
+# in fewer, and fewer still count as matches. A pattern keeps only so many hits in all.
+_MOST_PLACES, _MOST_TRIES, _MOST_MATCHES, _MOST_HITS = 5000, 300, 40, 60
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +68,7 @@ def scan(blocks: Iterable[Block]) -> list[Hit]:
     kept: dict[Pattern, list[Hit]] = defaultdict(list)
     offset = 0
     for block in blocks:
-        for pattern, start, end, captures in _matches(block):
+        for pattern, start, end, captures in sorted(_matches(block), key=lambda match: match[1]):
             hits, position = kept[pattern], offset + start
             # The same words may be a warning in one place and an error in the next.
             if hits and hits[-1].captures == captures and pattern.level != "unless-warned":
@@ -82,30 +83,37 @@ def scan(blocks: Iterable[Block]) -> list[Hit]:
 
 
 @cache
-def _searcher(for_long_log: bool) -> tuple[BytesAhoCorasick, list[Pattern]]:
-    phrases = [(said.encode().lower(), pattern) for pattern in patterns() for said in pattern.says]
+def _searcher(for_long_log: bool) -> tuple[BytesAhoCorasick, list[list[Pattern]]]:
+    """One automaton for all phrases, and the patterns that each phrase starts."""
+    owners = defaultdict(list)
+    for pattern in patterns():
+        for said in pattern.says:
+            owners[said.encode().lower()].append(pattern)
     # A DFA is slower to build and faster to run.
     kind = Implementation.DFA if for_long_log else Implementation.ContiguousNFA
-    searcher = BytesAhoCorasick([said for said, _ in phrases], implementation=kind)
-    return searcher, [pattern for _, pattern in phrases]
+    return BytesAhoCorasick(list(owners), implementation=kind), list(owners.values())
 
 
 def _matches(block: Block) -> Iterator[tuple[Pattern, int, int, dict[str, str]]]:
     flat = block.flat
     searcher, owners = _searcher(len(flat) > 100_000)
-    matched, missed = Counter[Pattern](), Counter[Pattern]()
-    spent: set[Pattern] = set()
+    spans = defaultdict(list)
     for index, start, end in searcher.find_matches_as_indexes(flat.lower(), overlapping=True):
-        pattern = owners[index]
-        if pattern in spent or not block.start <= start < block.end:
-            continue
-        if following := _regex(pattern.then).match(flat, end, end + _AFTER):
-            captures = _in_context(pattern, flat, start, following)
-            (missed if captures is None else matched)[pattern] += 1
-            if matched[pattern] >= _MOST_MATCHES or missed[pattern] >= _MOST_MISSES:
-                spent.add(pattern)
-            if captures is not None:
-                yield pattern, start, end, captures
+        if block.start <= start < block.end:
+            spans[index].append((start, end))
+    for index, places in spans.items():
+        for pattern in owners[index]:
+            yield from islice(_matches_at(pattern, flat, places[:_MOST_PLACES]), _MOST_MATCHES)
+
+
+def _matches_at(
+    pattern: Pattern, flat: bytes, places: list[tuple[int, int]]
+) -> Iterator[tuple[Pattern, int, int, dict[str, str]]]:
+    then = _regex(pattern.then).match
+    started = ((start, end, m) for start, end in places if (m := then(flat, end, end + _AFTER)))
+    for start, end, following in islice(started, _MOST_TRIES):
+        if (captures := _in_context(pattern, flat, start, following)) is not None:
+            yield pattern, start, end, captures
 
 
 def _in_context(

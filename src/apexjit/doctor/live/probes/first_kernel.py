@@ -1,6 +1,7 @@
 """Import torch, use the GPU, and launch one of apexjit's kernels, reporting after each step."""
 
 import faulthandler
+import gc
 import json
 import os
 import sys
@@ -38,6 +39,8 @@ def main() -> None:
 
 
 faulthandler.enable()
+# Collecting garbage is a good part of what importing torch costs.
+gc.disable()
 try:
     main()
 except BaseException:
