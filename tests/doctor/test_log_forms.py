@@ -68,6 +68,11 @@ def test_lines_run_together_without_a_space_keep_their_cause(log):
     assert explain(log.read_text().replace("\n", "")).cause == explain(log.read_text()).cause
 
 
+def test_a_version_that_wraps_to_the_start_of_a_line_is_no_timestamp():
+    log = "1.181 RuntimeError: It is only supported on CUDA\n11.6 and above."
+    assert "CUDA 11.6 or later" in explain(log).findings[0].summary
+
+
 @pytest.mark.parametrize("separator", ["\n", " "])
 @pytest.mark.parametrize("shift", range(0, 60, 7))
 def test_an_error_is_found_across_the_edge_of_a_block(monkeypatch, separator, shift):

@@ -107,7 +107,9 @@ def newest_compiler(cuda: Version, family: Family) -> int | None:
 
 def oldest_gcc(torch: Version) -> int:
     """The oldest gcc that compiles this torch's headers."""
-    if series(torch) >= Version("2.13"):
+    known = torch_releases()
+    release = known.get(min(series(torch), max(known)))
+    if release and release.cxx_standard >= 20:
         return 10  # The first to know -std=c++20.
     if torch >= Version("2.2.2"):
         return 9  # c10/util/C++17.h refuses older ones.

@@ -32,7 +32,8 @@ _PREFIXES = re.compile(
     rb"""\n[ \t]{0,80}(?![ \t])(?:(?:
         \[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.,\d]*Z?\]?  # pip --log, GitHub Actions, docker logs
       | \[?\d\d:\d\d:\d\d[.,\d]*\]?                       # Jenkins
-      | (?:\#\d+[ ])?\d+\.\d+(?=[ \n])                    # BuildKit
+      | \#\d+[ ]\d+\.\d+(?=\s)                            # BuildKit
+      | (?:\d\.\d{3}|\d\d\.\d\d|\d{3,}\.\d)(?=\s)         # BuildKit's summary, but no CUDA version
       | \[[\w .:-]{1,30}\]:                               # torchrun
       | \(\w+[ ]pid=\d+[^)\n]{0,30}\)                     # Ray
       | (?:ERROR|INFO)[ ][-\d]{5}[ ][:\d]{8}[ ]\[[\w./:]+\]  # vLLM
