@@ -18,6 +18,7 @@ Tensors = Sequence[Tensor]
 Scalar = float | Tensor
 
 _kernels = LazyModule("apexjit.kernels.lists")
+_FEW = 16  # so few entries in a batch are long, and then a CPU's dot product beats its norm
 
 
 def as_scalar(value: Scalar | None) -> Scalar | None:
@@ -111,12 +112,14 @@ def _axpby_twin(
 
 def _clip_twin(batch: Batch, tensors: list[Tensor], norm: Tensor, max_norm: Scalar) -> None:
     factor = clip_factor(norm, max_norm)
-    if not factor.is_cpu or factor != 1:
+    if not factor.is_cpu or factor.item() != 1:
         torch._foreach_mul_(tensors, factor)
 
 
 def sums_of_squares(tensors: Tensors) -> Tensor:
     """For twins: a vector with each entry's share of a squared norm."""
+    if len(tensors) <= _FEW and tensors[0].is_cpu:
+        return torch.stack([flat.dot(flat) for flat in map(Tensor.ravel, tensors)])
     return torch.stack(torch._foreach_norm(list(tensors))).square_()
 
 
@@ -134,6 +137,6 @@ def _magnitudes_twin(
 
 _SCALE = ListOp(lambda: _kernels.scale, _scale_twin, writes=[1])
 _AXPBY = ListOp(lambda: _kernels.axpby, _axpby_twin, writes=[2])
-_CLIP = ListOp(lambda: _kernels.clip, _clip_twin, writes=[0])
+_CLIP = ListOp(lambda: _kernels.clip, _clip_twin, writes=[0], one_pass=True)
 _SQUARES = ListOp(lambda: _kernels.magnitudes, _magnitudes_twin, reductions=1)
 _MAXIMA = ListOp(lambda: _kernels.magnitudes, _magnitudes_twin, reductions=1, combine="amax")

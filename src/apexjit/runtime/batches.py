@@ -1,5 +1,6 @@
 """Feeds lists of tensors to a twin: a bounded batch at a time, in float32 or wider."""
 
+import sys
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,10 +11,13 @@ from apexjit.runtime.plan import Group, Lists
 
 Views = list[Any]  # each a list of tensors, or None
 
-# A twin's temporaries are as large as its batch. A CPU gains from batches that stay in its cache;
+# A twin's temporaries are as large as its batch. A CPU gains from batches that stay in its caches;
 # an accelerator needs large ones to hide its launches.
-_CPU_BATCH = 2**19
+_BATCH_FOR_A_THREAD = 2**18
 _ACCELERATOR_BATCH = 2**24
+
+# Within this, as with a kernel, autograd sees no write. It costs far less than `.data` on each.
+unseen_by_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 
 class Batch(NamedTuple):
@@ -22,41 +26,55 @@ class Batch(NamedTuple):
     positions: list[int]  # of each entry's tensor in the caller's lists
     starts: list[int]  # of each entry within its tensor, in memory order
     dtypes: tuple[torch.dtype | None, ...]  # of each list, before widening
+    flattened: list[tuple[int, int]]  # the index and length of each entry that is a flat view
 
 
-def cut(group: Group, positions: Iterable[int], lists: Lists) -> Iterator[tuple[Batch, Views]]:
-    """Yield views of the tensors at these positions. As with a kernel, autograd sees no write."""
-    limit = _CPU_BATCH if group.device.type == "cpu" else _ACCELERATOR_BATCH
+def cut(group: Group, positions: Iterable[int], one_pass: bool) -> list[Batch]:
+    on_cpu = group.device.type == "cpu"
+    limit = _BATCH_FOR_A_THREAD * torch.get_num_threads() if on_cpu else _ACCELERATOR_BATCH
+    if one_pass and {None, group.wide}.issuperset(group.dtypes):
+        limit = sys.maxsize
+    key = limit, tuple(positions)
+    if (batches := group.batches.get(key)) is None:
+        batches = group.batches[key] = list(_fill(group, *key))
+    return batches
 
-    def view(tensor: Tensor, position: int, start: int) -> Tensor:
-        size = group.sizes[position]
-        if size <= limit and position not in group.reshaped:
-            return tensor.data
-        return tensor.data.as_strided((size,), (1,))[start : start + limit]
 
-    def batch_of(pieces: list[tuple[int, int]]) -> tuple[Batch, Views]:
-        views = [
-            None if tensors is None else [view(tensors[i], i, start) for i, start in pieces]
-            for tensors in lists
-        ]
-        return Batch([i for i, _ in pieces], [start for _, start in pieces], group.dtypes), views
-
-    pieces: list[tuple[int, int]] = []
-    filled = 0
+def _fill(group: Group, limit: int, positions: Iterable[int]) -> Iterator[Batch]:
+    batch, filled = Batch([], [], group.dtypes, []), 0
     for position in positions:
-        for start in range(0, group.sizes[position], limit):
-            pieces.append((position, start))
-            filled += min(limit, group.sizes[position] - start)
-            if filled >= limit:
-                yield batch_of(pieces)
-                pieces, filled = [], 0
-    if pieces:
-        yield batch_of(pieces)
+        size = group.sizes[position]
+        for start in range(0, size, limit):
+            length = min(limit, size - start)
+            if length < size or position in group.reshaped:
+                batch.flattened.append((len(batch.positions), length))
+            batch.positions.append(position)
+            batch.starts.append(start)
+            if (filled := filled + length) >= limit:
+                yield batch
+                batch, filled = Batch([], [], group.dtypes, []), 0
+    if filled:
+        yield batch
+
+
+def entries(batch: Batch, lists: Lists) -> Views:
+    return [None if tensors is None else _entries(batch, tensors) for tensors in lists]
+
+
+def _entries(batch: Batch, tensors: Any) -> list[Tensor]:
+    chosen = list(map(tensors.__getitem__, batch.positions))
+    if not chosen[0].is_cpu:  # where torch's foreach kernels count versions by themselves
+        chosen = [tensor.data for tensor in chosen]
+    for i, length in batch.flattened:
+        offset = chosen[i].storage_offset() + batch.starts[i]
+        chosen[i] = chosen[i].as_strided((length,), (1,), offset)
+    return chosen
 
 
 def widen(views: Views, group: Group, raw: Collection[int]) -> Views:
     """The lists in the dtype of the arithmetic. Those that have it already are not copied."""
+    convert = Tensor.double if group.wide is torch.float64 else Tensor.float
     return [
-        tensors if dtype in (None, group.wide) or i in raw else [t.to(group.wide) for t in tensors]
+        tensors if dtype in (None, group.wide) or i in raw else list(map(convert, tensors))
         for i, (tensors, dtype) in enumerate(zip(views, group.dtypes, strict=True))
     ]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,6 +40,7 @@ class Group:
     dtypes: tuple[torch.dtype | None, ...]
     sizes: dict[int, int] = field(default_factory=dict)  # elements, by position
     reshaped: set[int] = field(default_factory=set)  # positions that pair up only when flattened
+    batches: dict[object, list[Any]] = field(default_factory=dict)  # remembered for twins
     _launches: dict[object, list[Launch]] = field(default_factory=dict)
 
     @cached_property

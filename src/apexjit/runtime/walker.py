@@ -1,9 +1,11 @@
 """Runs an elementwise formula over lists of tensors, in one launch for each mix of dtypes."""
 
+from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, reduce
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -62,6 +64,7 @@ class ListOp:
     raw: Collection[int] = ()  # lists of any dtype, which the twin gets as they are
     reductions: int = 0
     combine: Literal["sum", "amax"] = "sum"
+    one_pass: bool = False  # the twin makes no temporaries, so it gains nothing from batches
 
     def __call__(
         self, lists: Lists, *scalars: object, skip: Tensor | None = None, **constants: object
@@ -163,19 +166,24 @@ class ListOp:
         constants: Constants,
         results: Tensor | None,
     ) -> None:
-        skip, *others = (_for_twin(scalar, group.wide) for scalar in scalars)
+        skip, *others = [s if type(s) in _NUMBERS else _for_twin(s, group.wide) for s in scalars]
         if skip is not None and skip != 0:
             return
-        for batch, views in batches.cut(group, positions, lists):
-            wide = batches.widen(views, group, self.raw)
-            own = (s.values[batch.positions] if type(s) is PerTensor else s for s in others)
-            shares = self.twin(batch, *wide, *own, **constants)
-            for i in self.writes:
-                if wide[i] is not views[i]:
-                    torch._foreach_copy_(views[i], wide[i])
-            if results is not None:
-                index = torch.tensor([batch.positions] * self.reductions, device=group.device)
-                results.scatter_reduce_(1, index, torch.stack(shares).to(results), self.combine)
+        cut, shares = batches.cut(group, positions, self.one_pass), []
+        with batches.unseen_by_autograd():
+            for batch in cut:
+                views = batches.entries(batch, lists)
+                wide = batches.widen(views, group, self.raw)
+                own = [s.values[batch.positions] if type(s) is PerTensor else s for s in others]
+                shares.append(self.twin(batch, *wide, *own, **constants))
+                for i in self.writes:
+                    if wide[i] is not views[i]:
+                        torch._foreach_copy_(views[i], wide[i])
+        if results is not None:
+            owners = array("q", chain.from_iterable(batch.positions for batch in cut))
+            index = torch.frombuffer(owners, dtype=torch.int64).to(group.device)
+            for row, parts in zip(results, zip(*shares, strict=True), strict=True):
+                row.scatter_reduce_(0, index, torch.cat(parts).to(row.dtype), self.combine)
 
 
 def _move(scalar: object, device: torch.device, length: int) -> Any:

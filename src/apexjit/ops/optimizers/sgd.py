@@ -1,5 +1,7 @@
 """Stochastic gradient descent with momentum, over lists of tensors."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -28,7 +30,8 @@ def sgd(
     skip: Tensor | None = None,
 ) -> None:
     """One step. A `first_run` starts the buffers afresh; without momentum they are left alone."""
-    _SGD(
+    plain = not (momentum or any(decay)) and grad_scale is None and weights.masters is None
+    (_PLAIN_SGD if plain else _SGD)(
         (grads, *weights.lists, buffers if momentum else None),
         as_scalar(lr),
         as_scalar(grad_scale),
@@ -72,3 +75,4 @@ def _twin(
 
 
 _SGD = ListOp(lambda: _kernels.sgd, _twin, writes=[1, 2, 3])
+_PLAIN_SGD = replace(_SGD, one_pass=True)
