@@ -206,3 +206,17 @@ def test_a_gradient_penalty_through_batch_norm_follows_float32(real_device, leve
     backward(penalised(model), optimizer)
     for got, want in zip(amp.master_params(optimizer), plain.parameters(), strict=True):
         torch.testing.assert_close(got.grad, want.grad, rtol=2e-2, atol=2e-3)
+
+
+def test_decorators_and_disable_casts_hold_under_compile(real_device):
+    square = amp.float_function(lambda y: y @ y)
+
+    def run(x):
+        with amp.disable_casts():
+            plain = model(x)
+        return plain, model(x), square(model(x))
+
+    model, _ = initialize(nn.Linear(2, 2).to(real_device), "O1")
+    x = torch.randn(2, 2, device=real_device)
+    assert_same(torch.compile(run, backend="eager")(x), run(x))
+    torch.compiler.reset()

@@ -24,12 +24,9 @@ class _Policy:
     overrides: torch.library.Library | None = None  # present from the first `turn_on`
 
 
-class _Thread(threading.local):
-    # Whether autocast is as this thread wants it, so that a model must not turn it on.
-    decided = False
-
-
-_policy, _thread = _Policy(), _Thread()
+_policy = _Policy()
+# `decided` says that autocast is as this thread wants it, so that a model must not turn it on.
+_thread = threading.local()
 
 
 def are_on() -> bool:
@@ -66,7 +63,7 @@ def uninstall() -> None:
 @contextmanager
 def disabled(*, in_models: bool = True) -> Iterator[None]:
     """No casts within the block, or with `in_models=False` none but in a model's forward."""
-    decided, _thread.decided = _thread.decided, in_models
+    decided, _thread.decided = getattr(_thread, "decided", False), in_models
     try:
         if _policy.overrides is None:
             yield
@@ -95,7 +92,7 @@ def resumed() -> Iterator[None]:
 
 def wanted_by_models() -> bool:
     # Activation checkpointing has already restored the casts of the forward that it repeats.
-    return not _thread.decided and (
+    return not getattr(_thread, "decided", False) and (
         torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1
     )
 
