@@ -229,3 +229,16 @@ def test_an_optimizer_may_be_wrapped_before_or_after(wrapped_first):
     for slope in INF, 0.25:
         step(model, optimizer, slope)
     assert values([model.weight]) == {0.75}
+
+
+def test_tied_weights_share_one_master_and_resume():
+    def tied():
+        model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+        model[1].weight = model[0].weight
+        return initialize(model, lr=0.1)
+
+    (model, optimizer), (other, other_optimizer) = tied(), tied()
+    train(model, optimizer, range(2))
+    other.load_state_dict(model.state_dict())
+    assert_same(list(amp.master_params(other_optimizer)), list(amp.master_params(optimizer)))
+    assert len(optimizer._amp_stash.all_fp16_params) == 3

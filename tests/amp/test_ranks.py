@@ -66,3 +66,13 @@ def test_a_local_step_under_no_sync_sees_its_true_gradients(rank):
         with wrapped.no_sync():
             backward(wrapped(0.25 * rank.index), optimizer)
         assert gradients(optimizer) == {0.25 * rank.index}
+
+
+@on_ranks(worlds=PAIRS)
+def test_an_optimizer_that_would_ignore_its_masters_is_refused(rank):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = Sum().to(rank.device)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=1)
+    with own_amp(), pytest.raises(RuntimeError, match="ZeroRedundancyOptimizer cannot"):
+        amp.initialize(model, optimizer, opt_level="O2")

@@ -56,7 +56,8 @@ def test_an_unusable_file_gets_one_line(tmp_path, content, words):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
-    (tmp_path / "text").write_text(STORY + "\n", encoding, newline=newline)
+    typed = STORY.replace(" ", "\N{NO-BREAK SPACE}").replace("\n", " \n") + "\n"
+    (tmp_path / "text").write_text(typed, encoding, newline=newline)
     assert text.read(tmp_path / "text") == STORY
 
 

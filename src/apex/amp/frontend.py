@@ -81,6 +81,8 @@ def initialize(
     if num_losses < 1:
         raise ValueError(f"num_losses must be at least 1, but is {num_losses}.")
     models, optimizers = _checked_models(models), _checked_optimizers(optimizers)
+    if options.master_weights:
+        _check_replaceable(optimizers)
     scalers = [
         LossScaler(options.loss_scale, min_loss_scale=min_loss_scale, max_loss_scale=max_loss_scale)
         for _ in range(num_losses)
@@ -179,6 +181,18 @@ def _checked_optimizers(optimizers: Any) -> list[Optimizer]:
                 "optimizer once."
             )
     return listed
+
+
+def _check_replaceable(optimizers: list[Optimizer]) -> None:
+    """Masters would never be updated by an inner optimizer with lists of its own."""
+    for optimizer in optimizers:
+        lists = {id(group["params"]) for group in optimizer.param_groups}
+        inner = getattr(optimizer, "optim", optimizer)
+        if any(id(group["params"]) not in lists for group in inner.param_groups):
+            raise RuntimeError(
+                f"{type(optimizer).__name__} cannot be given master weights, because it does not "
+                "update what is in its param_groups. Use opt_level='O1', or DistributedFusedAdam."
+            )
 
 
 def _describe(value: object) -> str:

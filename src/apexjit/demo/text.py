@@ -41,4 +41,5 @@ def read(path: Path) -> str:
         raise UnusableText(f"{path} is not UTF-8 text: it holds null bytes. Save it as UTF-8.")
     if not text.strip():
         raise UnusableText(f"{path} is empty. Name a file with some text, or none at all.")
-    return unicodedata.normalize("NFC", "\n".join(text.strip().splitlines()))
+    lines = unicodedata.normalize("NFKC", text).strip().splitlines()
+    return "\n".join(line.rstrip() for line in lines)

@@ -152,15 +152,16 @@ class MasterWeights:
         self._addresses = list(map(Tensor.data_ptr, self.halves))
 
 
-def full_precision(half: Tensor) -> Tensor:
-    """A float32 copy of a 16-bit tensor, with its master's extra bits if it has one."""
+def full_precision(half: Tensor, saved: Tensor) -> Tensor:
+    """What a module `saved` for a 16-bit tensor, in float32 and with any master's extra bits."""
     for mirror, i in _places_of(half):
         master = mirror.masters[i].detach()
-        if _fits(half, master):
+        if not saved.is_set_to(half) or half.shape != master.shape:
+            break
+        if half.device == master.device:
             return mirror.read(i)
-        if half.shape == master.shape:  # as after `model.cpu()`
-            return reconciled(half.detach(), master.to(half.device))
-    return half.detach().float()
+        return reconciled(saved, master.to(half.device))  # as after `model.cpu()`
+    return saved.float()
 
 
 def set_masters(half: Tensor, values: Tensor) -> None:

@@ -57,8 +57,7 @@ def _widen_entries(
         entry = state.get(prefix + name)
         # With `keep_vars` the entry is the tensor itself, which tracing and export rely on.
         if isinstance(entry, Tensor) and entry.dtype in HALF_DTYPES and entry is not tensor:
-            is_plain = entry.is_set_to(tensor) if not entry.is_meta else False
-            state[prefix + name] = masters.full_precision(tensor) if is_plain else entry.float()
+            state[prefix + name] = masters.full_precision(tensor, entry)
 
 
 def _load_masters(module: nn.Module, state: MutableMapping[str, Any], prefix: str, *_: Any) -> None:
