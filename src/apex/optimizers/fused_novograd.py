@@ -32,6 +32,7 @@ class FusedNovoGrad(FusedOptimizer):
     _STATE = ("exp_avg",)
     _OTHER_STATE = (_NORM,)
     _WIDE_STATE = False
+    _MERGES_GROUPS = False
 
     multi_tensor_novograd = staticmethod(amp_C.multi_tensor_novograd)
 

@@ -13,7 +13,7 @@ from apexjit.ops.lists import Scalar, clip_factor
 from apexjit.ops.optimizers.updates import Moments
 from apexjit.optim.clipping import total_norm
 from apexjit.optim.cohort import HALF, MASTER, Cohort, Group, State, attach_states, gradients
-from apexjit.optim.options import check_group
+from apexjit.optim.options import check_group, options_of
 from apexjit.runtime.tables import current_queue
 
 Closure = Callable[[], Any] | None
@@ -50,6 +50,7 @@ class FusedOptimizer(Optimizer):
     _OTHER_STATE: ClassVar[tuple[str, ...]] = ()  # keys of any other tensors in it
     _WIDE_STATE: ClassVar[bool] = True  # float32 even for a 16-bit parameter without a master
     _COUNTS_STEPS: ClassVar[bool] = True  # in group["step"]
+    _MERGES_GROUPS: ClassVar[bool] = True  # `_update` only reads a group's options
     _WRITES_GRADS: ClassVar[bool] = False
     _SKIPS_OVERFLOW: ClassVar[bool] = False  # even without a GradScaler
 
@@ -116,12 +117,21 @@ class FusedOptimizer(Optimizer):
             self._update(cohort, scaling)
 
     def _gather(self, grads: Sequence[list[Any]] | None) -> list[Cohort]:
-        cohorts, place = [], 0
+        """Groups with equal options become one cohort: many scripts make a group a parameter."""
+        merges = self._MERGES_GROUPS and not self.capturable
+        alike: dict[object, Cohort] = {}
+        start = 0
         for i, group in enumerate(self.param_groups):
-            check_group(group, self.defaults)
             params = group["params"]
-            cohorts.append(Cohort.of(group, grads[i] if grads else gradients(params), place))
-            place += len(params)
+            # An empty group may be left uncounted, so it must not speak for others.
+            key = options_of(group, self.defaults) if merges and params else i
+            if (cohort := alike.get(key)) is None:
+                check_group(group, self.defaults)
+                cohort = alike[key] = Cohort(group)
+            cohort.runs.append(range(start, start := start + len(params)))
+            cohort.params += params
+            cohort.grads += grads[i] if grads else gradients(params)
+        cohorts = [cohort.with_gradients() for cohort in alike.values()]
         return [cohort for cohort in cohorts if cohort.params]
 
     def _needs_norm(self) -> bool:

@@ -37,26 +37,30 @@ def are_tensors(grads: Sequence[Tensor | None]) -> Iterable[bool]:
 
 @dataclass
 class Cohort:
-    """Those of a group's parameters that have gradients, and what belongs to each of them."""
+    """Parameters that share their options, and what belongs to each of them."""
 
     group: Group
-    places: Sequence[int]  # among all the optimizer's parameters
-    params: list[Tensor]
-    grads: list[Tensor]
+    runs: list[Sequence[int]] = field(default_factory=list)  # of `places`
+    params: list[Tensor] = field(default_factory=list)
+    grads: list[Tensor] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
     fresh: list[bool] = field(default_factory=list)  # whose state is new; empty if nobody's is
     buffers: list[list[Tensor]] = field(default_factory=list)  # a list for each key of the state
     masters: list[Tensor] | None = None
 
-    @classmethod
-    def of(cls, group: Group, grads: list[Any], first_place: int) -> "Cohort":
-        params = group["params"]
-        cohort = cls(group, range(first_place, first_place + len(params)), params, grads)
-        if not all(are_tensors(grads)):
-            cohort = cohort.select(list(are_tensors(grads)))
-        cohort.grads = Operand(cohort.grads, "a group's gradients")
-        cohort.params = Operand(cohort.params, "a group's parameters")
+    def with_gradients(self) -> "Cohort":
+        """Leave out the parameters that have none, and check the rest."""
+        cohort = (
+            self if all(are_tensors(self.grads)) else self.select(list(are_tensors(self.grads)))
+        )
+        cohort.grads = Operand(cohort.grads, "the gradients")
+        cohort.params = Operand(cohort.params, "the parameters")
         return cohort
+
+    @property
+    def places(self) -> Iterable[int]:
+        """The index of each parameter among all those of its optimizer."""
+        return chain(*self.runs)
 
     @property
     def weights(self) -> Weights:
@@ -90,7 +94,7 @@ class Cohort:
 
         return Cohort(
             self.group,
-            pick(self.places),
+            [pick(self.places)],
             pick(self.params),
             pick(self.grads),
             pick(self.states),

@@ -1,5 +1,6 @@
 """Checks a group's hyperparameters, so that a bad one stops a step before any group moves."""
 
+from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +19,17 @@ def clip_limit(max_grad_norm: float | None) -> float | None:
     if max_grad_norm is not None and not max_grad_norm >= 0:
         raise ValueError(f"max_grad_norm is {max_grad_norm!r}; use a positive number, or None.")
     return max_grad_norm
+
+
+def options_of(group: Group, defaults: Group) -> Hashable:
+    """Equal for groups that step alike."""
+    values = map(group.get, defaults)
+    options = group.get("step"), *[tuple(v) if type(v) is list else v for v in values]
+    try:
+        hash(options)
+    except TypeError:
+        return object()
+    return options
 
 
 def check_group(group: Group, defaults: Group) -> None:

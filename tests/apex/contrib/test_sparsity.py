@@ -120,6 +120,7 @@ def test_training_keeps_pruned_weights_at_zero_after_a_move(real_device, make):
     optimizer = make(model.parameters(), lr=0.1)
     signature = inspect.signature(optimizer.step)
     assert ASP.prune_trained_model(model, optimizer) is None
+    assert inspect.signature(optimizer.step) == signature
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     before = model.to(real_device, F64).weight.detach().clone()
     model(torch.randn(4, 16).to(before)).sum().backward()
@@ -127,7 +128,6 @@ def test_training_keeps_pruned_weights_at_zero_after_a_move(real_device, make):
     scheduler.step()
     assert (model.weight != before).equal(before != 0)
     assert not model.weight.grad[before == 0].any()
-    assert signature.parameters.keys() <= inspect.signature(optimizer.step).parameters.keys()
 
 
 def test_restoring_and_recomputing_from_a_checkpoint(real_device, monkeypatch):

@@ -113,6 +113,19 @@ def test_an_empty_group_and_an_empty_last_parameter_change_nothing(real_device, 
     padded.load_state_dict(padded.state_dict())
 
 
+@pytest.mark.parametrize("make", [FusedAdam, FusedLAMB])
+def test_groups_with_equal_options_step_as_they_would_apart(real_device, make):
+    def run(alike):
+        groups = [{"params": [p], "betas": [0.8, 0.9]} for p in parameters(real_device)]
+        groups[1]["lr"], groups[2]["step"] = 0.5, 5
+        if not alike:
+            groups[3]["eps"] = 1.0000001e-6
+        return snapshot(train(make([{"params": []}, *groups], eps=1e-6), range(2)))
+
+    torch.testing.assert_close(run(alike=True), run(alike=False))
+    assert [own["step"] for own in run(alike=True)[-4:]] == [2, 2, 7, 2]
+
+
 def test_replaced_parameters_storage_layouts_and_state_are_noticed(real_device, make):
     plain = train(make(parameters(real_device)), range(4))
     optimizer = train(make(parameters(real_device)), range(2))

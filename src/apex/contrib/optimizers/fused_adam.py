@@ -27,6 +27,7 @@ class FusedAdam(FusedOptimizer):
 
     _STATE = ("exp_avg", "exp_avg_sq")
     _COUNTS_STEPS = False
+    _MERGES_GROUPS = False
 
     eps_mode: int
     _given_norms: dict[int, Scalar | None]  # by the id of a group

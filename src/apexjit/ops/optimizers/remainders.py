@@ -21,6 +21,8 @@ _kernels = LazyModule("apexjit.kernels.remainders")
 
 
 def join(rounded: Tensor, remainder: Tensor) -> Tensor:
+    # A weight that somebody set to zero would, with a negative remainder, read as NaN.
+    remainder = remainder.where((rounded != 0) | (remainder > 0), 0)
     return (rounded.float().view(torch.int32) + remainder).view(torch.float32)
 
 

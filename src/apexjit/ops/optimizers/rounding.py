@@ -4,7 +4,7 @@ They are a hash of a tensor's key, the step and the element's place in memory. N
 involved, so replicas agree and a resumed run repeats an unbroken one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from apexjit.ops.optimizers.updates import Step
 from apexjit.runtime.tables import address_table, current_queue
 
 
-def rounding_keys(seed: int, places: Sequence[int], device: torch.device) -> Tensor:
+def rounding_keys(seed: int, places: Iterable[int], device: torch.device) -> Tensor:
     """A key for each tensor, given its place among its optimizer's parameters."""
     keys = tuple(map(((int(seed) * 0x9E3779B1) % 2**32).__add__, places))
     return address_table(keys, torch.int64, current_queue(device)).pointers  # uploaded only once
