@@ -73,6 +73,16 @@ def test_remainders_carry_all_of_float32(device, mode, in_place):
     assert_matches(p_out, master)
 
 
+def test_a_zeroed_weight_ignores_its_old_remainder(device):
+    p, remainder = (
+        torch.tensor([0.0, -0.0]).to(device, BF16),
+        torch.tensor([-5, -5]).to(device).short(),
+    )
+    m, v, g = torch.zeros(3, 2, device=device)
+    call(functions.multi_tensor_fused_adam_with_param_remainders, 0, [p, remainder, m, v, g, p])
+    assert p.tolist() == remainder.tolist() == [0, 0]
+
+
 def test_wrong_lists_are_refused():
     with pytest.raises(RuntimeError, match="Expected 5 tensor lists"):
         call(functions.multi_tensor_fused_adam, 0, draw("cpu", F32))

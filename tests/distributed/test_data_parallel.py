@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from apex.parallel import DistributedDataParallel as DDP
+from apex.parallel import SyncBatchNorm
 from support.numerics import BF16, F16, F32, F64
 from support.ranks import PAIRS, SHARED_GPU, THREE, TWO, on_ranks
 from support.replicas import (
@@ -197,6 +198,24 @@ def test_ranks_may_disagree_on_which_parameters_they_use(rank, options, retain):
         for share, branches in zip(x.tensor_split(rank.size), plan, strict=False):
             (loss_of(whole(share, branches)) / rank.size).backward()
         assert_near(gradients(ddp), gradients(whole))  # None where no rank had a gradient
+
+
+@on_ranks(worlds=PAIRS)
+@pytest.mark.parametrize("remedy", ["delay", "communicator"])
+def test_ranks_may_disagree_beside_other_collectives_in_backward(rank, remedy):
+    class Normalised(Branches):
+        def __init__(self):
+            super().__init__()
+            self.stem.register_forward_hook(lambda _, __, output: self.norm(output))
+            self.norm = SyncBatchNorm(7)
+
+    model = Normalised().to(rank.device)
+    options = {"allreduce_communicators": ([dist.new_group()], [None])}
+    ddp = DDP(model, 1, **{"delay_allreduce": True} if remedy == "delay" else options)
+    for x in batches(rank, 3):
+        loss_of(ddp(rank.share(x), [rank.index])).backward()
+    assert_same_on_all_ranks(rank, gradients(ddp))
+    assert [branch.bias.grad is None for branch in model.branches] == [False, False, True]
 
 
 @on_ranks(worlds=PAIRS)

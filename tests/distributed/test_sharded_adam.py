@@ -17,6 +17,7 @@ from apex.contrib.optimizers.distributed_fused_adam import (
     _disable_pre_forward_hook,
     _multi_tensor_copy,
 )
+from apex.parallel.LARC import LARC
 from apexjit.distributed import sharding
 from support.numerics import BF16, F16, F32, F64
 from support.ranks import KERNEL_PAIRS, NCCL, PAIRS, THREE, TWO, World, on_ranks, run
@@ -186,6 +187,17 @@ def test_construction_broadcasts_and_masters_wait_for_the_first_use(rank):
 
 
 @on_ranks(worlds=PAIRS)
+@pytest.mark.parametrize("options", [{}, CONTIGUOUS, SCALED])
+def test_weights_loaded_into_the_model_replace_their_masters(rank, options):
+    pair = Pair(rank, F32, **options)
+    pair.train(1, F16)
+    pair.whole.load_state_dict(loaded := models(rank)[0].state_dict())
+    pair.model.load_state_dict(loaded)
+    _multi_tensor_copy(list(pair.whole.parameters()), pair.masters)
+    pair.train(1, F16)
+
+
+@on_ranks(worlds=PAIRS)
 def test_buckets_leave_during_backward(rank):
     pair = Pair(rank)
     pair.train(1)
@@ -252,6 +264,10 @@ def test_checkpointed_layers_with_shared_weights(rank, options):
 def test_gradients_set_by_hand_or_written_to_the_buffer(rank):
     first, second = (nn.Parameter(torch.zeros(5, device=rank.device)) for _ in range(2))
     optimizer = DistributedFusedAdam([first, second], **CONTIGUOUS)
+    optimizer.zero_grad(set_to_none=True)
+    optimizer.grad_buffer_view(first).data.add_(1)
+    first.sum().backward()
+    assert optimizer.grad_norm().item() == pytest.approx(2 * 5**0.5)
     optimizer.zero_grad()
     assert first.grad.data_ptr() == optimizer.grad_buffer_view(first).data_ptr()
     first.sum().backward()
@@ -543,3 +559,5 @@ def test_bad_calls(rank):
             call()
     with pytest.raises(TypeError, match="state_dict"):
         copy.deepcopy(pair.ours)
+    with pytest.raises(TypeError, match="whole gradients"):
+        LARC(pair.ours)

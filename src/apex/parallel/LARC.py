@@ -26,6 +26,11 @@ class LARC(Optimizer):
         clip: bool = True,
         eps: float = 1e-8,
     ) -> None:
+        if hasattr(optimizer, "grad_sync"):
+            raise TypeError(
+                f"LARC needs whole gradients in `.grad`, but {type(optimizer).__name__} shards "
+                "them. Use FusedAdam under DistributedDataParallel."
+            )
         self.optim = optimizer
         self.trust_coefficient = trust_coefficient
         self.clip = clip

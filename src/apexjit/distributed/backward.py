@@ -43,6 +43,8 @@ class BackwardObserver(ABC):
         def hook(param: Tensor) -> None:
             if (self := observer()) is not None and self.listening:
                 running = self._running() or self._begin()
+                if running.rejoining:
+                    running.end_with_task()
                 if param.is_cuda:
                     running.follow_stream(param.get_device())
                 self.gradient_ready(param)
@@ -88,10 +90,13 @@ def _unhook(hooks: dict[int, tuple[Tensor, RemovableHandle]]) -> None:
 class _Pass:
     def __init__(self, observer: BackwardObserver) -> None:
         self._observer = observer
+        self.rejoining: list[RemovableHandle] = []  # hooks that carry it into the outer task
         self._stream: Any = None
         self._raw_stream = -1
 
-    def end_with_task(self) -> None:
+    def end_with_task(self, *_: object) -> None:
+        while self.rejoining:
+            self.rejoining.pop().remove()
         torch.autograd.Variable._execution_engine.queue_callback(self._task_ended)
 
     def follow_stream(self, device: int) -> None:
@@ -103,13 +108,9 @@ class _Pass:
             self._stream, self._raw_stream = stream, raw
 
     def _task_ended(self) -> None:
-        if (outer := torch._C._current_autograd_node()) is not None:
-
-            def rejoin(*_: object) -> None:
-                handle.remove()
-                self.end_with_task()
-
-            handle = outer.register_hook(rejoin)
+        outer = torch._C._current_autograd_node()  # which ran this task inside its own backward
+        if following := [node for node, _ in outer.next_functions if node] if outer else []:
+            self.rejoining = [node.register_prehook(self.end_with_task) for node in following]
             return
         self._observer._running = lambda: None
         with torch.no_grad():

@@ -47,7 +47,8 @@ def broadcast_parameters(params: Iterable[Tensor], group: Group = None) -> None:
     """Give every rank the values of the group's first."""
     if tensors := [param.detach() for param in params]:
         require_same("parameters", describe(tensors), tensors[0].device, group)
-        dist._broadcast_coalesced(or_world(group), tensors, _BROADCAST_BYTES, 0)
+        real = [torch.view_as_real(t) if t.is_complex() else t for t in tensors]
+        dist._broadcast_coalesced(or_world(group), real, _BROADCAST_BYTES, 0)
 
 
 def first_ranks(numbers: Sequence[int], device: torch.device, group: Group) -> list[int]:

@@ -51,12 +51,10 @@ class Layout:
         self.spans = list(pairwise(edges))  # padding included
         self.size = edges[-1]
 
-    def view(self, flat: Tensor, index: int) -> Tensor:
-        offset = flat.storage_offset() + self.spans[index][0]
-        return flat.as_strided(self.shapes[index], self.strides[index], offset)
-
     def views(self, flat: Tensor) -> list[Tensor]:
-        return [self.view(flat, index) for index in range(len(self.spans))]
+        origin = flat.storage_offset()
+        starts = [origin + start for start, _ in self.spans]
+        return list(map(flat.as_strided, self.shapes, self.strides, starts))
 
     def flatten(self, tensor: Tensor, index: int) -> Tensor:
         """The elements of a tensor of any strides, in the order that the buffer has them."""

@@ -49,6 +49,7 @@ class Scatterer(BackwardObserver):
     def follow(self, params: Iterable[Tensor]) -> None:
         self.params = list({id(param): param for param in params}.values())
         self.observe(self.params)
+        self._agreed = False
 
     def unplaced(self, params: Iterable[Tensor]) -> list[Tensor]:
         return list({id(param): param for param in params if id(param) not in self.places}.values())
@@ -66,21 +67,22 @@ class Scatterer(BackwardObserver):
 
     def agree(self) -> None:
         """Place what is left in the order of the last pass, and check that all ranks match."""
+        if self._agreed:
+            return
         group, device = self.traffic.ranks.world, self.params[0].device
         if params := self.unplaced(self.params):
             require_same("optimizer's parameters", describe(params), device, group)
             regular, irregular = self._arrivals.agree(params, group)
             self.place(regular, self.traffic.dtypes)
             self.place(irregular, self.traffic.dtypes, late=True)
-        if not self._agreed:
-            number = {id(param): i for i, param in enumerate(self.params)}
-            entries = [
-                ([number[id(p)] for p in b.params], b.layout.shapes, b.layout.strides, b.dtypes)
-                for b in self.buckets
-            ]
-            require_same("optimizer's buckets", entries, device, group)
-            trainable = ([p for p in bucket.params if p.requires_grad] for bucket in self._early)
-            self._countdown, self._agreed = Countdown(trainable), True
+        number = {id(param): i for i, param in enumerate(self.params)}
+        entries = [
+            ([number[id(p)] for p in b.params], b.layout.shapes, b.layout.strides, b.dtypes)
+            for b in self.buckets
+        ]
+        require_same("optimizer's buckets", entries, device, group)
+        trainable = ([p for p in bucket.params if p.requires_grad] for bucket in self._early)
+        self._countdown, self._agreed = Countdown(trainable), True
 
     @contextmanager
     def paused(self, keep_taking: bool) -> Iterator[None]:
@@ -104,15 +106,11 @@ class Scatterer(BackwardObserver):
 
     def gradient_ready(self, param: Tensor) -> None:
         self._arrivals.add(param)
-        if id(param) not in self.places:
-            return
-        ready = self._countdown.arrive(param) if self._reducing and self._agreed else ()
-        if self._countdown.overtaken:
-            self._pipeline.drain()
-        bucket, place = self.places[id(param)]
-        bucket.take_grad(place)
-        for index in ready:
-            self._reduce(self._early[index])
+        for index in self._countdown.arrive(param) if self._agreed else ():
+            if self._reducing:
+                self._reduce(self._early[index])
+            else:
+                self._early[index].take_grads()
 
     def end_pass(self) -> None:
         if self._reducing:
@@ -121,6 +119,7 @@ class Scatterer(BackwardObserver):
         self.agree()
         for bucket in self.buckets:
             bucket.take_grads()
+        self._countdown.restart()
 
     def _reduce(self, bucket: ShardedBucket) -> None:
         bucket.take_grads()
@@ -128,7 +127,6 @@ class Scatterer(BackwardObserver):
         self._pipeline.add(bucket.start_reduction(divisor))
 
     def _finish_round(self) -> None:
-        # With nothing left to place, this is silent; otherwise no bucket has left yet.
         self.agree()
         for bucket in self.buckets[self._countdown.released :]:
             self._reduce(bucket)
@@ -140,8 +138,6 @@ class Scatterer(BackwardObserver):
         if self._countdown.released:  # the last pass failed midway, perhaps on this rank alone
             self._agreed = False
             self._pipeline.drain()
-        if self.unplaced(self.params):
-            self._agreed = False
         self._countdown.restart()
 
     # Between passes

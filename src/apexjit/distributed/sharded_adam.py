@@ -1,6 +1,6 @@
 """One rank's shard of Adam's state, in each of the forms that it can be kept in."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -68,6 +68,8 @@ class ShardedState:
         for state in self.buckets:
             pipeline.add(state.bucket.start_refresh(partial(state.update, groups, skip)))
         pipeline.drain()
+        for state in self.buckets:
+            state.note_versions()
 
     @torch.no_grad()
     def export(self) -> dict[int, dict[str, Tensor]]:
@@ -98,6 +100,7 @@ class StateBucket:
             self.param_remainders_shard = bucket.zeros(bucket.shard_size, torch.int16)
         for key in EXP_AVG, EXP_AVG_SQ:
             self._write(key, bucket.zeros(bucket.shard_size, self.precision))
+        self.note_versions()
 
     @property
     def params_shard(self) -> Tensor | None:
@@ -115,6 +118,7 @@ class StateBucket:
         """Take a step, and write the new parameters to `out`."""
         bucket, low_bits = self.bucket, self.param_remainders_shard
         assert bucket.grad_shard is not None
+        self._adopt_edits()
         moments = [self._read(EXP_AVG), self._read(EXP_AVG_SQ)]
         if low_bits is None:
             weights = self._read(PARAM, torch.float32)
@@ -125,12 +129,8 @@ class StateBucket:
         shards = [bucket.grad_shard, out, weights, *moments]
         if low_bits is not None:
             shards.append(low_bits)
-        rows: dict[int, tuple[Settings, list[Sequence[Tensor]]]] = {}
-        for fragment, *row in zip(self.fragments, *map(bucket.pieces, shards), strict=True):
-            settings = groups[id(fragment.param)]
-            rows.setdefault(id(settings), (settings, []))[1].append(row)
-        for settings, own in rows.values():
-            grads, outs, values, *state = zip(*own, strict=True)
+        for settings, runs in self._runs(groups):
+            grads, outs, values, *state = ([shard[run] for run in runs] for shard in shards)
             if low_bits is None:
                 adam(grads, Weights(outs, masters=values), *state, **settings, skip=skip)
             else:
@@ -139,8 +139,18 @@ class StateBucket:
             for key, shard in zip(KEYS, (weights, *moments), strict=True):
                 self._write(key, shard)
 
+    def _runs(self, groups: Mapping[int, Settings]) -> Iterable[tuple[Settings, list[slice]]]:
+        """Each group's stretches of the shard. Neighbours in one group are updated as one."""
+        found: dict[int, tuple[Settings, list[slice]]] = {}
+        for param, _, _, (start, stop) in self.fragments:
+            settings = groups[id(param)]
+            runs = found.setdefault(id(settings), (settings, []))[1]
+            runs.append(slice(runs.pop().start if runs and runs[-1].stop == start else start, stop))
+        return found.values()
+
     def export(self) -> list[dict[str, Tensor]]:
         """Each parameter's whole state, on the CPU. Collective."""
+        self._adopt_edits()
         columns = [
             [
                 view.to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -158,6 +168,25 @@ class StateBucket:
                 self._write(key, shard)
             elif self.param_remainders_shard is not None:
                 self.param_remainders_shard.copy_(remainders.split(shard)[1])
+        self.note_versions()
+
+    def note_versions(self) -> None:
+        self._versions = [fragment.param._version for fragment in self.fragments]
+
+    def _adopt_edits(self) -> None:
+        """Let weights that somebody has loaded or changed in place replace their masters."""
+        earlier = self._versions
+        self.note_versions()
+        if self._versions == earlier or PARAM not in self._shards:
+            return
+        bucket, masters = self.bucket, self._read(PARAM)
+        weights = bucket.pieces(bucket.shard_of(bucket.params, torch.float32))
+        for part, master, weight in zip(
+            self.fragments, bucket.pieces(masters), weights, strict=True
+        ):
+            unchanged = master.to(bucket.dtypes.param_sync).to(part.param.dtype) == weight
+            master.copy_(master.where(unchanged, weight))
+        self._write(PARAM, masters)
 
     def _read(self, key: str, model_dtype: torch.dtype | None = None) -> Tensor:
         """The shard itself where it is kept plainly, and otherwise a copy."""

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from apexjit.distributed.collectives import Group, or_world, start_all_gather, start_reduce_scatter
+from apexjit.distributed.collectives import Group, start_all_gather, start_reduce_scatter
 from apexjit.distributed.layout import Layout, copy_all, round_up
 from apexjit.runtime.plan import VECTOR
 
@@ -29,13 +29,14 @@ class Dtypes(NamedTuple):
 
 
 class Ranks(NamedTuple):
+    """The default group stays None. Holding it would keep its threads past its destruction."""
+
     world: Group  # everybody who trains these parameters
     sharers: Group  # who hold one copy of the state between them
     replicas: Group  # who hold the same shard as this rank; None if nobody does
 
     @classmethod
     def checked(cls, world: Group, sharers: Group, replicas: Group) -> "Ranks":
-        world = or_world(world)
         sharers = sharers or world
         size, shards = dist.get_world_size(world), dist.get_world_size(sharers)
         copies = 1 if replicas is None else dist.get_world_size(replicas)
@@ -69,7 +70,7 @@ class ShardedBucket:
         self.grad_shard: Tensor | None = None  # all that has been reduced so far
         self.param_buffer: Tensor | None = None  # if the parameters are views of one
         self._grad_buffer: Tensor | None = None  # what this rank has yet to send
-        self._keeps_grad_buffer = False
+        self._grad_views: list[Tensor] = []  # if that is kept
         self._version_when_zero = -1
 
     def _find_fragments(self) -> list[Fragment]:
@@ -107,10 +108,8 @@ class ShardedBucket:
 
     def keep_grad_buffer(self) -> None:
         """Hold the buffer for good, instead of from a pass's first gradient to its reduction."""
-        if not self._keeps_grad_buffer:
-            self._keeps_grad_buffer = True
-            if self._grad_buffer is None:
-                self._version_when_zero = self._filling()._version
+        self._grad_views = self.layout.views(self._filling())
+        self.clear_unsent_grads()
 
     def _filling(self) -> Tensor:
         if self._grad_buffer is None:
@@ -118,27 +117,36 @@ class ShardedBucket:
         return self._grad_buffer
 
     def grad_view(self, place: int) -> Tensor:
-        return self.layout.view(self._filling(), place)
-
-    def take_grad(self, place: int) -> None:
-        """Move a parameter's `.grad`, if it has one, into the buffer."""
-        param = self.params[place]
-        if (grad := param.grad) is not None:
-            view = self.grad_view(place)
-            if grad.is_sparse or grad.data_ptr() != view.data_ptr():
-                view.add_(grad.detach())
-            param.grad = None
+        """Only for a buffer that is kept."""
+        return self._grad_views[place]
 
     def take_grads(self) -> None:
-        for place in range(len(self.params)):
-            self.take_grad(place)
+        """Move the parameters' `.grad` into the buffer."""
+        grads = {place: g for place, p in enumerate(self.params) if (g := p.grad) is not None}
+        if not grads:
+            return
+        is_new = self._grad_buffer is None
+        views = self._grad_views or self.layout.views(self._filling())
+        targets, sources = [], []
+        for place, grad in grads.items():
+            self.params[place].grad = None
+            if grad.is_sparse:
+                views[place].add_(grad)
+            elif grad.data_ptr() != views[place].data_ptr():
+                targets.append(views[place])
+                sources.append(grad)
+        if is_new:
+            copy_all(targets, sources)
+        elif targets:
+            torch._foreach_add_(targets, sources)
+        self._version_when_zero = -1
 
     def has_unsent_grads(self) -> bool:
         buffer = self._grad_buffer
         return buffer is not None and buffer._version != self._version_when_zero
 
     def clear_unsent_grads(self) -> None:
-        if self._keeps_grad_buffer:
+        if self._grad_views:
             self._version_when_zero = self._filling().zero_()._version
         else:
             self._grad_buffer = None

@@ -16,7 +16,9 @@ def adam_with_remainders(
     tensor, at, mask = locate(chunks, skip, VECTORIZED)
     grad = load_grads(grads, grad_scale, tensor, at, mask, VECTORIZED)
     rounded = load(params, tensor, at, mask, VECTORIZED).to(tl.int32, bitcast=True)
-    bits = rounded + load(remainders, tensor, at, mask, VECTORIZED).to(tl.int32)
+    remainder = load(remainders, tensor, at, mask, VECTORIZED).to(tl.int32)
+    # A weight that somebody set to zero would, with a negative remainder, read as NaN.
+    bits = rounded + tl.where((rounded << 1) == 0, tl.maximum(remainder, 0), remainder)
     weight = bits.to(tl.float32, bitcast=True)
     m = load(exp_avgs, tensor, at, mask, VECTORIZED)
     v = load(exp_avg_sqs, tensor, at, mask, VECTORIZED)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim.optimizer import ParamsT
 
-from apexjit.distributed.collectives import broadcast_parameters, require_process_group
+from apexjit.distributed.collectives import broadcast_parameters, or_world, require_process_group
 from apexjit.distributed.layout import copy_all
 from apexjit.distributed.scattering import Scatterer, Traffic
 from apexjit.distributed.sharded_adam import KEYS, ShardedState, Storage
@@ -40,7 +40,7 @@ class DistributedFusedAdam(FusedOptimizer):
         process_group: All the ranks that train these parameters.
         distributed_process_group: Those that share one copy of the state; by default, all.
         redundant_process_group: Those that hold the same shard as this rank.
-        store_params: Keep master weights in `dtype`, copied at `init_params` or the first backward.
+        store_params: Keep master weights in `dtype`. Weights that are loaded later replace them.
         store_param_remainders: Keep only the 16 bits that bfloat16 parameters lack of float32.
         with_scaled_states: Give 16-bit state a float32 scale for each parameter.
         capturable: Keep the learning rate and step count on the device, and never wait for it.
@@ -91,7 +91,7 @@ class DistributedFusedAdam(FusedOptimizer):
         storage = Storage(store_params, store_param_remainders, with_scaled_states)
         storage.check(dtypes, capturable)
         self.dtype, self.grad_sync_dtype, self.param_sync_dtype = dtypes
-        self.process_group, self.distributed_process_group, self.redundant_process_group = ranks
+        self.redundant_process_group = ranks.replicas
         self.distributed_rank = dist.get_rank(ranks.sharers)
         self.distributed_size = dist.get_world_size(ranks.sharers)
         self.average_grad_sync, self.overlap_grad_sync = average_grad_sync, overlap_grad_sync
@@ -124,6 +124,14 @@ class DistributedFusedAdam(FusedOptimizer):
             self.state["step"] = torch.zeros(1, dtype=torch.int32, device=self.device)
         watch(self)
 
+    @property
+    def process_group(self) -> Any:
+        return or_world(self._grads.traffic.ranks.world)
+
+    @property
+    def distributed_process_group(self) -> Any:
+        return or_world(self._grads.traffic.ranks.sharers)
+
     # Parameters
 
     @property
@@ -136,7 +144,7 @@ class DistributedFusedAdam(FusedOptimizer):
         if len(devices := {str(param.device) for param in self.parameters()}) > 1:
             self.param_groups.pop()
             raise RuntimeError(f"The parameters must be on one device, not on {sorted(devices)}.")
-        broadcast_parameters(self.param_groups[-1]["params"], self.process_group)
+        broadcast_parameters(self.param_groups[-1]["params"], self._grads.traffic.ranks.world)
         self._grads.follow(self.parameters())
 
     def parameters(self) -> Iterator[Tensor]:
@@ -334,6 +342,7 @@ class DistributedFusedAdam(FusedOptimizer):
         """
         if state_dict_format not in (None, 1, 2):
             raise ValueError(f"state_dict_format is {state_dict_format!r}; use 1 or 2.")
+        self.init_params()
         self._grads.agree()
         states = self._shards.export()
         saved = super().state_dict()
