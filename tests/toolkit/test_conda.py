@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import logging
+import multiprocessing
 import tarfile
 import threading
 from functools import partial
@@ -69,6 +70,18 @@ def test_a_package_that_does_not_match_its_hash_is_refused(mirror, tmp_path):
     (mirror.folder / "tool-1-0.tar.bz2").write_bytes(package("altered"))
     with pytest.raises(FetchError):
         download(tmp_path).fetch(mirror.installer)
+    assert list((tmp_path / "cache").iterdir()) == []
+
+
+def test_an_interrupted_fetch_leaves_no_writer_and_no_files(mirror, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(conda._logger, "info", interrupt)
+    others = multiprocessing.active_children()
+    with pytest.raises(KeyboardInterrupt):
+        download(tmp_path).fetch(mirror.installer)
+    assert multiprocessing.active_children() == others
     assert list((tmp_path / "cache").iterdir()) == []
 
 

@@ -17,7 +17,7 @@ from apexjit.cli import main
 from apexjit.doctor.elf import read_module
 from apexjit.doctor.live import compilers, toolkits
 
-pytestmark = [pytest.mark.slow, pytest.mark.compiler]
+pytestmark = [pytest.mark.slow, pytest.mark.compiler, pytest.mark.timeout(900)]
 
 SAMPLE = Path(apexjit.doctor.__file__).with_name("sample")
 USE_SAMPLE = (

@@ -55,7 +55,7 @@ def reporting(
     try:
         yield
     except Failure as failure:
-        report = Report(environment.facts(), failure.findings, failure.overview)
+        report = Report(failure.facts or environment.facts(), failure.findings, failure.overview)
         if stderr and not as_json:
             render.show(report, stderr=True)
             sys.exit(report.exit_status)

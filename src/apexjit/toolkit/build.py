@@ -12,13 +12,12 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from apexjit.doctor import logs
-from apexjit.doctor.elf import read_module
 from apexjit.doctor.report import Evidence, Finding, Fix, InputError
 from apexjit.toolkit import cache, requirements, source, wheels
 from apexjit.toolkit.errors import Failure, advised
 from apexjit.toolkit.installer import Installer
 from apexjit.toolkit.plan import Plan
-from apexjit.toolkit.processes import Log, without_credentials
+from apexjit.toolkit.processes import Log, uninterrupted
 from apexjit.toolkit.shell import Settings
 from apexjit.toolkit.source import Source
 
@@ -69,66 +68,66 @@ class Build:
 
     def run(self, origin: Source, wheel_dir: Path | None = None) -> Outcome:
         """Install what `origin` builds, or with `wheel_dir` put its wheel there."""
-        self.log.write(self.plan.settings.script("bash"))
-        with tempfile.TemporaryDirectory(prefix="apexjit-") as scratch:
-            try:
-                return self._run_in(Path(scratch).resolve(), origin, wheel_dir)
-            except Failure as failure:
-                failure.overview.append(("log", str(self.log.path)))
-                raise
-
-    def _run_in(self, scratch: Path, origin: Source, wheel_dir: Path | None) -> Outcome:
-        wheel = self._compile(origin, scratch)
-        contents = wheels.unpack(wheel, scratch / "unpacked")
-        modules = [str(each.relative_to(contents.folder)) for each in contents.compiled]
-        delivered = None
+        if wheel_dir:
+            wheel_dir.mkdir(parents=True, exist_ok=True)
+        self.log.write(f"{self._heading}\n{self.plan.settings.script('bash')}")
+        kept = self.log.path.parent
         try:
-            self._check_gpu_code(contents)
-            self._check_import(contents, modules)
-            if wheel_dir:
-                delivered = _deliver(
-                    wheel, wheel_dir / wheels.labelled_name(wheel, self.plan.torch)
-                )
-            else:
-                self._check_overwrites(contents)
-                self._install(wheel, contents, origin.extras, scratch)
+            with tempfile.TemporaryDirectory(prefix="apexjit-") as scratch:
+                wheel = Path(shutil.move(self._compile(origin, Path(scratch).resolve()), kept))
+            # Not under /tmp, where many clusters forbid loading code.
+            with tempfile.TemporaryDirectory(dir=kept) as scratch:
+                outcome = self._accept(wheel, origin, wheel_dir, Path(scratch))
         except Failure as failure:
-            # It may have taken an hour to build.
-            kept = shutil.move(wheel, self.log.path.parent)
-            failure.overview.append(("wheel, not installed", str(kept)))
+            # A wheel that was refused stays, as it may have taken an hour to build.
+            failure.overview += [("wheel, not installed", str(each)) for each in kept.glob("*.whl")]
+            failure.overview.append(("log", str(self.log.path)))
+            failure.facts = self.plan.facts()
             raise
-        metadata = contents.distribution
-        return Outcome(metadata.name, metadata.version, modules, delivered, self.log.path)
+        wheel.unlink()
+        return outcome
+
+    @property
+    def _heading(self) -> str:
+        """The log's first line, from which `explain` learns the torch."""
+        return f"torch.__version__ = {self.plan.torch.version}"
 
     def _compile(self, origin: Source, scratch: Path) -> Path:
-        python, torch = self.plan.environment.python, self.plan.torch
         projects = [source.clean_copy(origin.folder, scratch)] if origin.folder else []
-        command = self.installer.wheel(
-            str(projects[0]) if projects else origin.text, scratch / "dist"
-        )
+        target = str(projects[0]) if projects else origin.text
+        command = self.installer.wheel(target, scratch / "dist")
         pip_scratch = scratch / "tmp"
         pip_scratch.mkdir()
-        tools = requirements.for_building(python, torch, self._environ(), projects)
-        while True:
+        python, tried, start = self.plan.environment.python, None, 0
+        while (tools := self._lacking_tools(projects)) != tried:
             folder = requirements.build_tools(python, tools, self.installer) if tools else None
-            _logger.info(
-                "Building %s; the log is %s", without_credentials(origin.text), self.log.path
-            )
-            start = self.log.path.stat().st_size
+            _logger.info("Building; the log is %s", self.log.path)
+            tried, start = tools, self.log.path.stat().st_size
             if self.log.run(command, {**self._environ(folder), "TMPDIR": str(pip_scratch)}):
-                break
+                return _only_wheel(scratch / "dist")
             # What an sdist or a repository declares is known only now that pip has unpacked it.
             projects += [*pip_scratch.glob("pip-req-build-*"), *pip_scratch.glob("pip-wheel-*/*")]
-            tried, tools = (
-                tools,
-                requirements.for_building(python, torch, self._environ(), projects),
-            )
-            if tools == tried:
-                raise self._explained("The build failed.", start)
-        built = sorted((scratch / "dist").glob("*.whl"))
-        if len(built) != 1:
-            raise InputError(f"pip made {len(built)} wheels, not one. Give one source at a time.")
-        return built[0]
+        raise self._explained("The build failed.", start)
+
+    def _accept(
+        self, wheel: Path, origin: Source, wheel_dir: Path | None, scratch: Path
+    ) -> Outcome:
+        contents = wheels.unpack(wheel, scratch / "unpacked")
+        self._check_gpu_code(contents)
+        self._check_import(contents)
+        delivered = None
+        if wheel_dir:
+            delivered = _deliver(wheel, wheel_dir / wheels.labelled_name(wheel, self.plan.torch))
+        else:
+            self._check_overwrites(contents)
+            self._install(wheel, contents, origin.extras, scratch)
+        metadata = contents.distribution
+        return Outcome(metadata.name, metadata.version, contents.modules, delivered, self.log.path)
+
+    def _lacking_tools(self, projects: Sequence[Path]) -> list[str]:
+        python, torch = self.plan.environment.python, self.plan.torch
+        lacking = requirements.for_building(python, torch, self._environ(), projects)
+        return [*self.installer.build_tools, *lacking]
 
     def _environ(self, tools: Path | None = None) -> dict[str, str]:
         environ = self.installer.environ()
@@ -141,7 +140,7 @@ class Build:
 
     def _check_gpu_code(self, contents: wheels.Contents) -> None:
         compiled = contents.compiled
-        if any(read_module(path).has_gpu_code for path in compiled):
+        if any(each.has_gpu_code for each in compiled):
             return
         found = "none of its compiled modules holds GPU code" if compiled else "it compiled nothing"
         raise Failure.of(
@@ -155,7 +154,8 @@ class Build:
             Fix("If it is meant to have no kernels of its own, install the kept wheel with pip."),
         )
 
-    def _check_import(self, contents: wheels.Contents, modules: Sequence[str]) -> None:
+    def _check_import(self, contents: wheels.Contents) -> None:
+        modules = contents.modules
         _logger.info("Importing %s", ", ".join(modules))
         python = self.plan.environment.python.executable
         command = list(map(str, (python, "-u", "-B", _LOAD_PROBE, contents.folder, *modules)))
@@ -196,7 +196,9 @@ class Build:
                 "`-- --no-deps` leaves them out.",
             )
         command = self.installer.install("--no-deps", "--force-reinstall", str(wheel))
-        self._must(command, "The wheel could not be installed.")
+        # Stopped halfway, pip would leave neither the old version nor the new.
+        with uninterrupted():
+            self._must(command, "The wheel could not be installed.")
 
     def _must(self, command: Sequence[str], summary: str) -> None:
         start = self.log.path.stat().st_size
@@ -208,7 +210,7 @@ class Build:
         whole = self.log.path.read_bytes()
         # Earlier steps are blanked out rather than cut, so that line numbers stay true.
         text = "\n" * whole.count(b"\n", 0, start) + whole[start:].decode(errors="replace")
-        report = logs.explain(text)
+        report = logs.explain(self._heading + text)
         if report.cause not in ("none", "inconclusive"):
             return Failure(*map(advised, report.findings))
         lines = [Evidence(n, line.strip()) for n, line in enumerate(text.split("\n"), 1) if line]
@@ -217,7 +219,13 @@ class Build:
         return Failure(Finding("build-failed", "error", summary, evidence))
 
 
+def _only_wheel(folder: Path) -> Path:
+    built = list(folder.glob("*.whl"))
+    if len(built) != 1:
+        raise InputError(f"pip made {len(built)} wheels, not one. Give one source at a time.")
+    return built[0]
+
+
 def _deliver(wheel: Path, destination: Path) -> Path:
-    destination.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=destination.parent) as partial:
         return Path(shutil.copy(wheel, partial)).replace(destination)

@@ -59,15 +59,12 @@ class Chooser:
             raise Failure(advised(self._no_toolkit(installed), obstacle))
         if best.version != self.cuda:
             summary = (
-                f"Using CUDA {best.version} in {best.home}, as torch's own {self.cuda} is not to "
-                "be had. torch allows that, but some projects refuse it."
+                f"Using CUDA {best.version}, as torch's own {self.cuda} is not available. torch "
+                "allows that; if a project refuses it, add --allow-minor-mismatch."
             )
-            mismatch = causes.finding(
-                "cuda-minor-mismatch", self._facts(best), severity="warning", summary=summary
-            )
-            self.warnings.append(advised(mismatch, obstacle))
+            self._warn("cuda-minor-mismatch", summary, obstacle)
         if flaw := self._flaw(best):
-            self.warnings.append(advised(flaw, obstacle))
+            self._warn(flaw.cause, flaw.summary, obstacle)
         return best
 
     def compiler(self, toolkit: Toolkit, poses_as: Version | None) -> Compiler:
@@ -101,7 +98,7 @@ class Chooser:
             return Compiler(download.program, "gcc", Version(str(major)))
         if best:
             summary = f"CUDA {toolkit.version}'s headers may clash with those of glibc {glibc}."
-            self.warnings.append(Finding("glibc-header-clash", "warning", summary, (), [obstacle]))
+            self._warn("glibc-header-clash", summary, obstacle)
             return best
         refused = next(iter(self.environment.compilers), None)
         verdict = refused and rules.compiler_against_range(
@@ -109,6 +106,9 @@ class Chooser:
         )
         verdict = verdict or rules.Verdict("host-compiler-missing")
         raise Failure(advised(verdict.finding(self._facts(toolkit)), obstacle))
+
+    def _warn(self, cause: str, summary: str, fix: Fix | None) -> None:
+        self.warnings.append(Finding(cause, "warning", summary, fixes=[fix] if fix else []))
 
     def _installed_toolkits(self) -> list[Toolkit]:
         # After `eval "$(apexjit env)"` our own link folder is found, maybe another Python's.
@@ -133,19 +133,27 @@ class Chooser:
         facts = self._facts(toolkit)
         if toolkit.foreign_parts:
             parts = ", ".join(f"{name} is {part}" for name, part in toolkit.foreign_parts.items())
-            return causes.finding("toolkit-parts-mixed", facts, severity="warning", parts=parts)
+            return causes.finding("toolkit-parts-mixed", facts, parts=parts)
         if missing := ", ".join(layout.still_missing(toolkit, self.environment.python)):
-            return causes.finding(
-                "cuda-dev-files-missing", facts, severity="warning", missing=missing
-            )
+            return causes.finding("cuda-dev-files-missing", facts, missing=missing)
         return None
 
     def _no_toolkit(self, installed: list[Toolkit]) -> Finding:
         if not installed:
             return causes.finding("nvcc-missing", self.environment.facts())
+        python = self.environment.python.version
+
+        def torches(toolkit: Toolkit, python: Version | None) -> list[Version]:
+            built = releases.torches_built_for(toolkit.version)
+            return [torch for torch in built if releases.has_wheel_for(torch, python)]
+
         # The advice names a torch for this toolkit, so prefer one that has a torch.
-        present = min(installed, key=lambda each: not releases.torches_built_for(each.version))
-        return causes.finding("cuda-major-mismatch", self._facts(present))
+        present = min(installed, key=lambda each: not torches(each, python))
+        finding = causes.finding("cuda-major-mismatch", self._facts(present))
+        if not torches(present, python) and (others := torches(present, None)):
+            text = f"torch {others[0]} has a build for CUDA {present.version}, but not for Python"
+            return replace(finding, fixes=[*finding.fixes, Fix(f"{text} {python}.")])
+        return finding
 
     def _facts(self, toolkit: Toolkit) -> Facts:
         facts = self.environment.facts()

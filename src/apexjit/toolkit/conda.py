@@ -5,53 +5,74 @@ Needs the `conda` extra, so import this module only to download.
 
 import asyncio
 import logging
+import multiprocessing
 import os
-from collections.abc import Sequence
+import signal
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import rattler
 import yaml
-from rattler import exceptions
 
 from apexjit.doctor.live.programs import Environ, matching, read
 from apexjit.toolkit.errors import FetchError
 
 CHANNEL = "conda-forge"
-_RATTLER_ERRORS = (
-    exceptions.ConfigError,
-    exceptions.GatewayError,
-    exceptions.InstallerError,
-    exceptions.InvalidChannelError,
-    exceptions.InvalidUrlError,
-    exceptions.SolverError,
-)
 _logger = logging.getLogger(__name__)
 
 
 def install(title: str, specs: Sequence[str], staged: Path, entry: Path, environ: Environ) -> None:
-    """Install `specs` in `staged`, ready to run once that folder has become `entry`."""
+    """Install `specs` in `staged`, ready to run once that folder has become `entry`.
+
+    rattler works in a child process: after an interruption its threads would go on writing into
+    the folder that is being removed.
+    """
+    address = channel(environ)
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+
+    def work() -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
+            asyncio.run(_install(address, specs, staged, entry, announce_size=sender.send))
+        except Exception as error:  # rattler's many errors have no base class of their own.
+            sender.send(FetchError(str(error).strip().partition("\n")[0]))
+
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    sender.close()
     try:
-        asyncio.run(_install(title, specs, staged, entry, environ))
-    except _RATTLER_ERRORS as error:
-        raise FetchError(str(error).strip().partition("\n")[0]) from error
+        with receiver, suppress(EOFError):
+            while not isinstance(message := receiver.recv(), FetchError):
+                _logger.info("Fetching %s from %s: %.0f MB", title, CHANNEL, message / 1e6)
+            raise message
+        child.join()
+    finally:
+        child.kill()
+        child.join()
+    if child.exitcode:
+        raise FetchError(f"rattler ended with status {child.exitcode}")
 
 
 async def _install(
-    title: str, specs: Sequence[str], staged: Path, entry: Path, environ: Environ
+    address: str,
+    specs: Sequence[str],
+    staged: Path,
+    entry: Path,
+    announce_size: Callable[[int], None],
 ) -> None:
     # Mirrors, proxies and credentials, as pixi and the other rattler tools share them.
     client = rattler.Client.from_config(rattler.Config.load_from_default_locations("pixi"))
     records = await rattler.solve(
-        [channel(environ)],
+        [address],
         specs,
         gateway=rattler.Gateway(cache_dir=staged.with_name("repodata"), client=client),
         virtual_packages=rattler.VirtualPackage.detect(),
     )
     if unhashed := [record.file_name for record in records if not (record.sha256 or record.md5)]:
         raise FetchError(f"the channel gives no hash to check {unhashed[0]} against")
-    size = sum(record.size or 0 for record in records)
-    _logger.info("Fetching %s from %s: %.0f MB", title, CHANNEL, size / 1e6)
+    announce_size(sum(record.size or 0 for record in records))
     await rattler.install(
         records,
         target_prefix=staged,

@@ -17,7 +17,7 @@ from apexjit.doctor.report import Fix
 from apexjit.toolkit import cache
 from apexjit.toolkit.errors import FetchError
 from apexjit.toolkit.installer import Installer
-from apexjit.toolkit.processes import run_visibly
+from apexjit.toolkit.processes import run_visibly, without_credentials
 
 # Each extra pins one part. Any that is left out floats to another release than nvcc's.
 _WHEEL_EXTRAS = "nvcc,cccl,crt,nvvm,cudart,profiler"
@@ -76,7 +76,7 @@ class Supply:
                 shlex.join([sys.executable, "-m", "pip", "install", *_EXTRA.values()]),
             )
         if download in self.failures:
-            reason = self.failures[download].rstrip(".")
+            reason = without_credentials(self.failures[download]).rstrip(".")
             return Fix(f"Fetching {download.title} from {download.source} failed: {reason}.")
         return self.refusal
 

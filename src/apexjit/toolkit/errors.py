@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from apexjit.doctor.facts import Facts
 from apexjit.doctor.report import Finding, Fix
 
 
@@ -11,6 +12,8 @@ class Failure(Exception):
     def __init__(self, *findings: Finding) -> None:
         super().__init__(findings[0].summary)
         self.findings = findings
+        #: Those of the build, where they differ from the environment's.
+        self.facts: Facts | None = None
         #: Labelled paths that the user may want to open.
         self.overview: list[tuple[str, str]] = []
 

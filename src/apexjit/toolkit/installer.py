@@ -8,10 +8,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from packaging.version import Version
+
 from apexjit.doctor.live.interpreter import Python
 from apexjit.doctor.live.programs import Environ
 from apexjit.doctor.report import InputError
 
+_OLDEST_FOR_OUR_PIP = Version("3.10")
 _INDEX_OPTIONS = (
     ("--index-url", "-i"),
     ("--extra-index-url",),
@@ -37,6 +40,11 @@ class Installer:
         self._index_args = ["--no-index"] if given["--no-index"] else []
         for name, *_ in _INDEX_OPTIONS:
             self._index_args += [f"{name}={value}" for value in given[name]]
+
+    @property
+    def build_tools(self) -> list[str]:
+        """What `wheel` needs among the build tools. Our own pip cannot run on an old Python."""
+        return ["pip"] if self._uv and self._python.version < _OLDEST_FOR_OUR_PIP else []
 
     def environ(self) -> dict[str, str]:
         environ = {**self._environ, "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
@@ -77,7 +85,7 @@ class Installer:
 
     def _pip(self) -> list[str]:
         python = os.fspath(self._python.executable)
-        if "pip" in self._python.modules:
+        if "pip" in self._python.modules or self.build_tools:
             return [python, "-m", "pip"]
         if importlib.util.find_spec("pip"):
             return [sys.executable, "-m", "pip", "--python", python]

@@ -3,12 +3,13 @@
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.version import Version
 
 from apexjit.doctor import causes
+from apexjit.doctor.facts import Facts
 from apexjit.doctor.live.compilers import Compiler
 from apexjit.doctor.live.environment import Environment
 from apexjit.doctor.live.programs import Environ, matching
@@ -45,6 +46,12 @@ class Plan:
     downloads: Sequence[Download]
     link_folders: Sequence[LinkFolder]
     warnings: Sequence[Finding]
+
+    def facts(self) -> Facts:
+        """What the doctor would find with these settings in force."""
+        compiler, home = self.compiler, self.settings.values["CUDA_HOME"]
+        facts = replace(self.environment, cxx=compiler, nvcc_host=compiler).facts()
+        return replace(facts, nvcc=self.toolkit.version, cuda_home=home)
 
     def overview(self) -> list[tuple[str, str]]:
         compiler, values = self.compiler, self.settings.values

@@ -50,6 +50,18 @@ class Log:
 
 
 @contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Ignore requests to stop, here and in the programs that are started meanwhile."""
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
 def _started(
     command: Sequence[str], environ: Environ, output: int
 ) -> Iterator["subprocess.Popen[bytes]"]:
@@ -67,7 +79,7 @@ def _started(
         try:
             yield process
         except BaseException:
-            # Interrupted, rather than terminated, pip undoes an installation that is half done.
+            # As for Ctrl-C, which ninja passes on to its compilers.
             with suppress(ProcessLookupError):
                 (os.killpg if detached else os.kill)(process.pid, signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):

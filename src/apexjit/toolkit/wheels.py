@@ -12,7 +12,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from apexjit.doctor.elf import machine_of
+from apexjit.doctor.elf import Module, machine_of, read_module
 from apexjit.doctor.live.interpreter import Python
 from apexjit.doctor.live.torch_files import Torch
 
@@ -25,11 +25,14 @@ class Contents:
 
     folder: Path
     distribution: importlib.metadata.Distribution
+    compiled: list[Module]
 
     @property
-    def compiled(self) -> list[Path]:
-        files = (each for each in self.folder.rglob("*.so*") if _LIBRARY.search(each.name))
-        return sorted(each for each in files if each.is_file() and machine_of(each))
+    def modules(self) -> list[str]:
+        """The compiled files that Python loads, as opposed to the libraries that those need."""
+        needed = {name for module in self.compiled for name in module.needed}
+        paths = (each.path for each in self.compiled if each.path.name not in needed)
+        return [str(path.relative_to(self.folder)) for path in paths]
 
     def overwrites(self, python: Python) -> dict[str, list[Path]]:
         """The files that installing would change, by the other distribution that owns them."""
@@ -71,7 +74,12 @@ def unpack(wheel: Path, folder: Path) -> Contents:
     for library in list(folder.glob("*.data/p*lib")):
         shutil.copytree(library, folder, dirs_exist_ok=True)
         shutil.rmtree(library)
-    return Contents(folder, importlib.metadata.Distribution.at(next(folder.glob("*.dist-info"))))
+    libraries = sorted(each for each in folder.rglob("*.so*") if _LIBRARY.search(each.name))
+    return Contents(
+        folder,
+        importlib.metadata.Distribution.at(next(folder.glob("*.dist-info"))),
+        [read_module(each) for each in libraries if each.is_file() and machine_of(each)],
+    )
 
 
 def labelled_name(wheel: Path, torch: Torch) -> str:
