@@ -6,7 +6,7 @@ import sys
 import pytest
 from packaging.version import Version
 
-from apexjit.doctor.live import interpreter, programs
+from apexjit.doctor.live import interpreter, programs, toolkits
 from apexjit.doctor.report import InputError
 from support.machines import program, write
 
@@ -155,6 +155,16 @@ def test_the_stricter_of_torchs_and_nvccs_compiler_limits_counts(machine):
     machine.torch(build_code=table)
     command = first_command(machine.check(), "host-compiler-too-new")
     assert command == f"export CC={machine.bin}/gcc-12 CXX={machine.bin}/g++-12"
+
+
+def test_the_toolkits_own_header_tells_whether_it_clashes_with_glibc(machine):
+    machine.ready_to_build()
+    toolkit = machine.survey().toolkit
+    header = write(toolkit.home / "include/crt/math_functions.h", "double  sinpi(double x);")
+    assert toolkits.clashes_with_glibc(toolkit, Version("2.41"))
+    assert not toolkits.clashes_with_glibc(toolkit, Version("2.39"))
+    write(header, "double  sinpi(double x) noexcept(true);")
+    assert not toolkits.clashes_with_glibc(toolkit, Version("2.41"))
 
 
 def test_a_gcc_without_its_cxx_part_is_noticed(machine):

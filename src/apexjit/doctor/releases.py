@@ -14,7 +14,6 @@ Family = Literal["gcc", "clang"]
 @dataclass(frozen=True)
 class TorchRelease:
     cuda_builds: tuple[Version, ...]
-    pypi_cuda: Version | None
     cxx_standard: int
 
 
@@ -53,9 +52,7 @@ def capability(arch: int) -> str:
 def torch_releases() -> dict[Version, TorchRelease]:
     """By series, oldest first."""
     return {
-        Version(name): TorchRelease(
-            tuple(map(Version, row["cuda"])), parse(row.get("pypi")), row["std"]
-        )
+        Version(name): TorchRelease(tuple(map(Version, row["cuda"])), row["std"])
         for name, row in data.load("releases")["torch"].items()
     }
 

@@ -4,15 +4,12 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from pathlib import Path
-
-from packaging.version import Version
 
 from apexjit.doctor import releases, rules
 from apexjit.doctor.live import compilers
 from apexjit.doctor.live.environment import Environment
 from apexjit.doctor.live.programs import read, search_path
-from apexjit.doctor.live.toolkits import Toolkit
+from apexjit.doctor.live.toolkits import Toolkit, clashes_with_glibc
 from apexjit.doctor.live.torch_files import Torch
 from apexjit.doctor.rules import Verdict
 
@@ -115,13 +112,10 @@ def _toolkit_files(environment: Environment, toolkit: Toolkit) -> Iterator[Verdi
     if toolkit.foreign_parts:
         parts = (f"{name} is {version}" for name, version in toolkit.foreign_parts.items())
         yield Verdict("toolkit-parts-mixed", {"parts": " and ".join(parts)})
-    glibc = environment.python.glibc
-    if glibc and glibc >= Version("2.41") and Version("12.4") <= toolkit.version < Version("13"):
-        # Users patch the header, and conda's gcc brings a C library of its own.
-        header = read(Path(toolkit.home, "include/crt/math_functions.h"))
-        unpatched = re.search(r"double\s+sinpi\(double x\);", header)
-        if unpatched and "conda" not in str(environment.nvcc_host and environment.nvcc_host.path):
-            yield Verdict("glibc-header-clash", {"file": "bits/mathcalls.h"})
+    # conda's gcc brings a C library of its own.
+    has_own_libc = environment.nvcc_host and "-conda" in environment.nvcc_host.path.name
+    if not has_own_libc and clashes_with_glibc(toolkit, environment.python.glibc):
+        yield Verdict("glibc-header-clash", {"file": "bits/mathcalls.h"})
 
 
 def _architectures(environment: Environment, torch: Torch) -> Iterator[Verdict]:

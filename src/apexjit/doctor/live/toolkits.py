@@ -112,6 +112,14 @@ def inspect_toolkit(home: Path, source: str, environ: Environ) -> Toolkit | None
     )
 
 
+def clashes_with_glibc(toolkit: Toolkit, glibc: Version | None) -> bool:
+    """glibc 2.41 declares sinpi as noexcept. CUDA 13 does too, as do users' patched headers."""
+    if glibc is None or glibc < Version("2.41"):
+        return False
+    header = read(toolkit.home / "include/crt/math_functions.h")
+    return re.search(r"double\s+sinpi\(double x\);", header) is not None
+
+
 def _candidates(python: Python, environ: Environ) -> Iterator[tuple[Path, str]]:
     named = [
         (Path(environ[name]), name) for name in ("CUDA_HOME", "CUDA_PATH") if environ.get(name)
