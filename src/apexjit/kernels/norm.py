@@ -225,7 +225,7 @@ def _backward_shape(width: int, element_size: int, lean: bool, shared_bytes: int
         cols //= 2
     rows = max(1, 2048 // cols)
     elements = rows * cols + tail * cols // 2
-    warps = 16 if elements > 8192 else 4 if cols in (1024, 2048) else 8
+    warps = 16 if elements == _WIDEST_BACKWARD else 4 if 512 <= cols <= 2048 else 8
     programs = min(3 if cols < 1024 else 4, max(1, 16384 // (elements * element_size)))
     # Three stages keep two blocks of rows in flight through shared memory, which is worth 20 to 30%
     # on an H200. The widest rows have no registers to spare for that.
