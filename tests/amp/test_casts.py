@@ -1,5 +1,7 @@
 import copy
+import gc
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,6 +18,12 @@ from support.precision import Sum, assert_same, backward, initialize, network, v
 def product_dtype(device="cpu"):
     ones = torch.ones(2, 2, device=device)
     return (ones @ ones).dtype
+
+
+def forked_loader(collate):
+    return torch.utils.data.DataLoader(
+        [0], num_workers=1, multiprocessing_context="fork", collate_fn=collate
+    )
 
 
 def test_casts_cover_the_process_but_not_backward_or_step(real_device):
@@ -47,11 +55,29 @@ def test_a_model_casts_in_other_threads_and_inside_the_block(real_device):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_data_loader_does_not_cast():
+    gc.collect()  # other tests' CUDA garbage would abort the worker
     initialize(Sum(), "O1")
-    loader = torch.utils.data.DataLoader(
-        [0], num_workers=1, multiprocessing_context="fork", collate_fn=lambda _: product_dtype()
-    )
-    assert list(loader) == [F32]
+    assert list(forked_loader(lambda _: product_dtype())) == [F32]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_data_loader_does_not_free_a_discarded_runs_cuda_objects(real_device):
+    def survives_collection(_):
+        gc.collect()
+        return readback() is not None
+
+    gc.collect()
+    gc.disable()
+    try:
+        model, optimizer = initialize(Sum().to(real_device))
+        backward(model(0.25), optimizer)
+        readback = weakref.ref(amp._amp_state.loss_scalers[0]._readback)
+        amp._amp_state.reset()
+        del model, optimizer
+        assert list(forked_loader(survives_collection)) == [True]
+    finally:
+        gc.enable()
+    assert not survives_collection(None)
 
 
 def test_a_weight_used_twice_gets_both_gradients_and_is_never_stale(real_device):

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from apex.amp.scaler import LossScaler
@@ -20,8 +21,10 @@ def exact(value):
     return [exact(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def test_every_run_resumes_bit_for_bit_in_a_new_process(tmp_path):
-    for case, arguments in resuming.CASES.items():
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_every_run_resumes_bit_for_bit_in_a_new_process(tmp_path, device):
+    cases = resuming.cases(device)
+    for case, arguments in cases.items():
         run = resuming.Run(*arguments)
         run.train(resuming.FIRST_HALF)
         run.save(tmp_path / f"{case}.half")
@@ -29,11 +32,11 @@ def test_every_run_resumes_bit_for_bit_in_a_new_process(tmp_path):
         run.save(tmp_path / f"{case}.unbroken")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run(
-        [sys.executable, "-m", "support.resuming", tmp_path], check=True, env=environment
+        [sys.executable, "-m", "support.resuming", tmp_path, device], check=True, env=environment
     )
 
     differing = []
-    for case in resuming.CASES:
+    for case in cases:
         half, unbroken, resumed = (
             exact(resuming.read(tmp_path / f"{case}.{stage}"))
             for stage in ("half", "unbroken", "resumed")

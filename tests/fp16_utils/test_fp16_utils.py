@@ -8,7 +8,7 @@ from support.precision import INF, Sum, assert_same, network, values
 
 
 def test_a_network_is_halved_but_for_its_affine_batch_norms():
-    inner = nn.Sequential(*network(), nn.BatchNorm1d(4, affine=False))
+    inner = nn.Sequential(*network(), nn.BatchNorm1d(8, affine=False))
     inner[1].weight.data.fill_(0.1)
     model = fp16_utils.network_to_half(inner)
     state = model.state_dict()

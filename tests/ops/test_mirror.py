@@ -63,9 +63,9 @@ def test_writing_the_old_values_back_is_an_edit_too(device):
 def test_reading_one_pair_changes_nothing_and_writing_one_sets_both(device):
     halves, masters = pairs(device)
     mirror, before = Mirror(halves, masters), copies(masters)
-    halves[2].fill_(3)
+    halves[2].fill_(30)  # no master rounds to this; one that did would keep its low bits
     masters[5].fill_(0.1)
-    assert_same(mirror.read(2), torch.full_like(masters[2], 3))
+    assert_same(mirror.read(2), torch.full_like(masters[2], 30))
     assert_same(mirror.read(5), masters[5])
     assert_same(masters[2], before[2])
     mirror.write(2, before[2] * 1.1)

@@ -24,7 +24,7 @@ class Sum(nn.Module):
 
 
 def network(device="cpu"):
-    layers = nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 4)
+    layers = nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 8)
     return nn.Sequential(*layers).to(device)
 
 

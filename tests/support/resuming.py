@@ -1,6 +1,6 @@
 """Every way to train, and the second half of each run, for a new process to do.
 
-python -m support.resuming FOLDER
+python -m support.resuming FOLDER DEVICE
 """
 
 import itertools
@@ -37,14 +37,18 @@ SETUPS = [
     ("O0", F16),
     *itertools.product(["plain", "O1", "O2", "O3", *WRAPPERS], [F16, BF16]),
 ]
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-CASES = {
-    f"{device}-{name}-{setup}-{str(dtype).removeprefix('torch.')}": (device, name, setup, dtype)
-    for device, name, (setup, dtype) in itertools.product(DEVICES, OPTIMIZERS, SETUPS)
-    # Stochastic rounding refuses to update float16 weights.
-    if not (name == "FusedAdam-lean" and setup in ("plain", "O3") and dtype is F16)
-}
+# Each dtype that an optimizer updates costs a GPU more compiles.
+SETUPS_ON = {"cpu": SETUPS, "cuda": [("O1", F16), ("O2", F16), ("O3", BF16), ("fp16_utils", F16)]}
 FIRST_HALF, SECOND_HALF = range(3), range(3, 6)
+
+
+def cases(device):
+    return {
+        f"{name}-{setup}-{str(dtype).removeprefix('torch.')}": (device, name, setup, dtype)
+        for name, (setup, dtype) in itertools.product(OPTIMIZERS, SETUPS_ON[device])
+        # Stochastic rounding refuses to update float16 weights.
+        if not (name == "FusedAdam-lean" and setup in ("plain", "O3") and dtype is F16)
+    }
 
 
 class Run:
@@ -92,9 +96,9 @@ def read(path):
     return torch.load(path, map_location="cpu", weights_only=True)
 
 
-def resume_all(folder):
+def resume_all(folder, device):
     torch.manual_seed(1)  # so that nothing but the checkpoint can give the same weights
-    for case, arguments in CASES.items():
+    for case, arguments in cases(device).items():
         run = Run(*arguments)
         run.load(folder / f"{case}.half")
         run.train(SECOND_HALF)
@@ -103,4 +107,4 @@ def resume_all(folder):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    resume_all(Path(sys.argv[1]))
+    resume_all(Path(sys.argv[1]), sys.argv[2])

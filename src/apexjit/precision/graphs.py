@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from apexjit.precision import containers
+from apexjit.precision.forks import never_free_in_children
 from apexjit.precision.optimizer import ScaledOptimizer
 
 
@@ -33,6 +34,7 @@ class CapturedStep:
         self._stream: torch.cuda.Stream | None = None
         self._latest: object = None
         self._repeats = 0
+        never_free_in_children(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         device = self._groups()[0]["params"][0].device

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from apexjit.precision.forks import never_free_in_children
+
 # With no minimum given, the scale stops where float16 gradients start to vanish. While the loss
 # itself is not finite no scale can help, so it stops at 1 and stays usable for what follows.
 LOWEST_SCALE = 2.0**-14
@@ -187,6 +189,7 @@ class _Readback:
         self.device = device
         self._arrival = torch.cuda.Event() if device.type == "cuda" else None
         self._copy = torch.zeros(1, device="cpu", dtype=torch.int32, pin_memory=bool(self._arrival))
+        never_free_in_children(self)
 
     def start(self, flag: Tensor) -> None:
         if self._arrival and torch.cuda.is_current_stream_capturing():
