@@ -9,6 +9,7 @@ It uses NCCL if every rank can have a GPU, and otherwise gloo on the CPU.
 import argparse
 import copy
 import os
+import re
 import statistics
 import time
 
@@ -107,18 +108,19 @@ def report(name, ours, theirs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--turns", type=int, default=40)
-    turns = parser.parse_args().turns
+    parser.add_argument("--only", default="", help="a regular expression over the rows' names")
+    args = parser.parse_args()
     device = join_group()
     if dist.get_rank() == 0:
         where = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-        print(f"{where}, {dist.get_world_size()} ranks, torch {torch.__version__}")
+        print(f"{where}, world size {dist.get_world_size()}, torch {torch.__version__}")
         print(f"{'milliseconds':62}{'ours':>9}{'torch':>9}{'ratio':>8}")
-    host = medians(list(adam_on_dtensors(device)), device, turns // 4, host_only=True)
-    report("FusedAdam / fused AdamW, host time, 1,000 DTensors", *host)
+    if re.search(args.only, row := "FusedAdam / fused AdamW, host time, 1,000 DTensors"):
+        report(row, *medians(list(adam_on_dtensors(device)), device, args.turns, host_only=True))
     for name, model, x in models(device):
         for rivals, steps in ("DDP / DDP", data_parallel), ("sharded Adam / ZeRO", sharded_adam):
-            times = medians(list(steps(model, x.to(device))), device, turns)
-            report(f"{rivals}, one step, {name}", *times)
+            if re.search(args.only, row := f"{rivals}, one step, {name}"):
+                report(row, *medians(list(steps(model, x.to(device))), device, args.turns))
     dist.destroy_process_group()
 
 
