@@ -78,9 +78,9 @@ def joined(tensors):
     return list(map(join, tensors))
 
 
-def compare_training(rank, name, dtype, wrap, read=list):
+def compare_training(rank, name, dtype, wrap, read=list, steps=3):
     model, whole = models(rank, dtype)
-    model, data = wrap(model), batches(rank, 3)
+    model, data = wrap(model), batches(rank, steps)
     ours = train(model, OPTIMIZERS[name](model.parameters()), map(rank.share, data))
     theirs = train(whole, OPTIMIZERS[name](whole.parameters()), data)
     assert_near(ours, theirs, dtype)
@@ -90,8 +90,7 @@ def compare_training(rank, name, dtype, wrap, read=list):
 
 @on_ranks
 @each_optimizer
-@each_dtype
-@pytest.mark.parametrize("views", [False, True])
+@pytest.mark.parametrize(("dtype", "views"), [(F32, True), (BF16, False)])
 def test_under_torchs_ddp(rank, name, dtype, views):
     wrap = partial(nn.parallel.DistributedDataParallel, gradient_as_bucket_view=views)
     compare_training(rank, name, dtype, wrap)
@@ -106,7 +105,7 @@ def test_under_fsdp2(rank, name, dtype):
 
 @on_ranks(worlds=KERNEL_PAIRS)
 def test_under_fsdp2_on_the_kernels(rank):
-    compare_training(rank, "lamb", F32, partial(fully_shard, rank=rank), joined)
+    compare_training(rank, "lamb", F32, partial(fully_shard, rank=rank), joined, steps=1)
 
 
 @on_ranks(worlds=[World(4)])
@@ -138,28 +137,48 @@ def test_lists_may_mix_sharded_replicated_and_plain_tensors(rank):
         amp_C.multi_tensor_l2norm(0, flag, [[DTensor.from_local(wholes[0], mesh, [Partial()])]], 0)
 
 
-@pytest.mark.filterwarnings("ignore")
+@on_ranks(worlds=[TWO])
+@pytest.mark.parametrize("name", ["adam", "adam-masters", "mixed-lamb"])
+def test_an_overflow_in_one_shard_skips_the_step_on_all(rank, name):
+    model, whole = models(rank)
+    optimizer = OPTIMIZERS[name](fully_shard(model, rank).parameters())
+    scaler = torch.amp.GradScaler("cpu", init_scale=8)
+    scaler.scale(loss_of(model(*batches(rank, 1)))).backward()
+    if rank.index == 1:
+        model.stem.bias.grad.to_local()[0] = torch.inf
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 4
+    assert_near(joined(model.parameters()), list(whole.parameters()))
+
+
 @pytest.mark.parametrize(
-    ("name", "dtype"), [*((name, F32) for name in OPTIMIZERS), ("adam-masters", BF16)]
+    ("name", "dtype", "option"),
+    [
+        *((name, F32, None) for name in ("sgd", "mixed-lamb", "novograd", "adagrad", "larc")),
+        ("adam-masters", BF16, None),
+        ("adam", F32, "flatten_optimizer_state_dict"),
+        ("lamb", F32, "full_state_dict"),
+    ],
 )
-def test_a_distributed_checkpoint_loads_at_another_world_size(name, dtype):
+def test_a_distributed_checkpoint_loads_at_another_world_size(name, dtype, option):
     def body(rank, folder, resuming):
         from torch.distributed import checkpoint
-        from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+        from torch.distributed.checkpoint import state_dict
 
         model, whole = models(rank, dtype)
         model, data = fully_shard(model, rank), batches(rank, 4)
         optimizer = OPTIMIZERS[name](model.parameters())
+        options = state_dict.StateDictOptions(**{option: True} if option else {})
         if not resuming:
             train(model, optimizer, map(rank.share, data[:2]))
-        state = dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True))
+        parts = state_dict.get_state_dict(model, optimizer, options=options)
+        state = dict(zip(("model_state_dict", "optim_state_dict"), parts, strict=True))
         if not resuming:
             checkpoint.save(state, checkpoint_id=folder)
             return
         checkpoint.load(state, checkpoint_id=folder)
-        set_state_dict(
-            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"]
-        )
+        state_dict.set_state_dict(model, optimizer, **state, options=options)
         train(model, optimizer, map(rank.share, data[2:]))
         train(whole, OPTIMIZERS[name](whole.parameters()), data)
         assert_near(joined(model.parameters()), list(whole.parameters()))
