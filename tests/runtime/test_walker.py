@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from apexjit.ops import lists
+from apexjit.runtime import batches
 from support.numerics import F16, F32
 
 
@@ -34,6 +35,17 @@ def test_updates_are_invisible_to_autograd(device):
     parameter = torch.nn.Parameter(torch.ones(8, device=device))
     lists.scale([parameter], [parameter], 2)
     assert (parameter.tolist(), parameter._version, parameter.grad_fn) == ([2] * 8, 0, None)
+
+
+def test_a_twin_takes_long_tensors_in_pieces(monkeypatch):
+    monkeypatch.setattr(batches, "_BATCH_FOR_A_THREAD", 4)
+    memory = torch.arange(301.0)
+    sources = [memory[1:].view(20, 15).t(), torch.ones(3), torch.ones(0), torch.full((999,), 2.0)]
+    targets = [torch.nn.Parameter(torch.empty_like(source, dtype=F16)) for source in sources]
+    lists.scale(sources, targets, 2)
+    assert all(t.equal(2 * s) and not t._version for s, t in zip(sources, targets, strict=True))
+    assert lists.squared_norms(sources).tolist() == [memory.square().sum(), 3, 0, 3996]
+    assert lists.max_norms(sources).tolist() == [300, 1, 0, 2]
 
 
 def test_no_tensor_is_kept_alive(device):

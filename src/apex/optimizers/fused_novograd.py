@@ -1,3 +1,4 @@
+from copy import copy
 from itertools import repeat
 from operator import is_
 from typing import Any
@@ -110,7 +111,7 @@ class FusedNovoGrad(FusedOptimizer):
         return vector
 
     def _prepare_load(self, saved: dict[str, Any]) -> dict[str, Any]:
-        states = {index: dict(state) for index, state in saved["state"].items()}
+        states = {index: copy(state) for index, state in saved["state"].items()}
         for group in saved["param_groups"]:
             own = [states[index] for index in group["params"] if states.get(index)]
             if "exp_avg_sq" in group and not any(_NORM in state for state in own):

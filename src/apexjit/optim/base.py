@@ -1,6 +1,7 @@
 """The base of every fused optimizer."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,7 +15,7 @@ from apexjit.ops.optimizers.updates import Moments
 from apexjit.optim.clipping import total_norm
 from apexjit.optim.cohort import HALF, MASTER, Cohort, Group, State, attach_states, gradients
 from apexjit.optim.options import check_group, options_of
-from apexjit.runtime.tables import current_queue
+from apexjit.runtime.tables import current_queue, keep_for_graphs, upload
 
 Closure = Callable[[], Any] | None
 
@@ -175,6 +176,9 @@ class FusedOptimizer(Optimizer):
         for group in groups:
             step = self._put_on_device(group, "step", torch.int32, (1,))
             step.add_(1 if applied is None else applied.to(step.device))
+            if current_queue(step.device).capturing:
+                # A plain number would be fixed in the graph, and may yet take this tensor's place.
+                keep_for_graphs(step, self._put_on_device(group, "lr", torch.float32, ()))
 
     @staticmethod
     def _moments(group: Group, grad_averaging: object = True) -> Moments:
@@ -242,12 +246,13 @@ class FusedOptimizer(Optimizer):
     def _put_on_device(
         self, group: Group, key: str, dtype: torch.dtype, shape: tuple[int, ...]
     ) -> Tensor:
-        value, device = group.get(key, 0), self._device([group, *self.param_groups])
+        value, device = (
+            group.get(key, 0),
+            self._device([group] if group["params"] else self.param_groups),
+        )
         if not isinstance(value, Tensor) or (value.device, value.dtype) != (device, dtype):
-            self._refuse_capture(f"has its {key} on the host; take one step before capturing")
-            group[key] = torch.as_tensor(value).to(device, dtype).reshape(shape)
-            # A captured graph goes on reading the tensor after a number has taken its place.
-            vars(self).setdefault("_read_by_graphs", []).append(group[key])
+            on_host = torch.as_tensor(value, dtype=dtype, device="cpu").reshape(shape)
+            group[key] = upload(on_host, current_queue(device)).to(device)
         return group[key]
 
     @staticmethod
@@ -278,7 +283,7 @@ class FusedOptimizer(Optimizer):
     def _prepare_load(self, saved: dict[str, Any]) -> dict[str, Any]:
         """Runs after the user's own hooks, and before anything has changed."""
         groups = [self.defaults | group for group in saved["param_groups"]]
-        states = {index: dict(state) for index, state in saved["state"].items()}
+        states = {index: copy(state) for index, state in saved["state"].items()}
         for group in groups:
             check_group(group, self.defaults)
             own = [states[index] for index in group["params"] if index in states]
@@ -309,5 +314,5 @@ class FusedOptimizer(Optimizer):
             if isinstance(value, _Uncast):
                 dtype = self._state_dtype(param) if key in self._STATE else _widened(param.dtype)
                 layout = param if param.shape == value.tensor.shape else value.tensor
-                copy = torch.empty_like(layout, dtype=dtype, device=param.device)
-                state[key] = copy.copy_(value.tensor.detach())
+                own = torch.empty_like(layout, dtype=dtype, device=param.device)
+                state[key] = own.copy_(value.tensor.detach())

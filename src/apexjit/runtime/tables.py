@@ -41,12 +41,16 @@ def current_queue(device: torch.device) -> Queue:
     return Queue(device, stream, stream != 0 and driver.is_capturing(stream))
 
 
+def keep_for_graphs(*tensors: torch.Tensor) -> None:
+    _read_by_graphs.extend(tensors)
+
+
 def upload(table: torch.Tensor, queue: Queue) -> torch.Tensor:
     """Copy a CPU tensor for the launches that follow on this queue, without waiting for it."""
     if queue.capturing:
         # Memory from the graph's own pool would be overwritten by its temporaries at each replay.
         with driver.aside(queue.device.index):
-            _read_by_graphs.append(uploaded := table.to(queue.device, non_blocking=True))
+            keep_for_graphs(uploaded := table.to(queue.device, non_blocking=True))
         return uploaded
     if queue.device.type != "cuda":
         return table

@@ -1,12 +1,11 @@
 import inspect
 import itertools
-import subprocess
-import sys
 
 import pytest
 import torch
 from torch import nn
 
+from apex import amp
 from apex.contrib.sparsity import ASP, create_mask
 from apex.optimizers import FusedAdam
 from support.numerics import BF16, F16, F32, F64
@@ -168,15 +167,9 @@ def test_misuse_is_explained():
             call()
 
 
-UNDER_AMP = """
-import torch
-from apex import amp
-from apex.contrib.sparsity import ASP
-from apex.optimizers import FusedAdam
-
-for amp_first in (False, True):
-    ASP._parameters, ASP._has_optimizer = None, False
-    model = torch.nn.Linear(16, 8, bias=False)
+@pytest.mark.parametrize("amp_first", [False, True])
+def test_amps_masters_are_masked_too(real_device, amp_first):
+    model = nn.Linear(16, 8, bias=False, device=real_device)
     optimizer = FusedAdam(model.parameters(), lr=0.1)
     calls = [
         lambda: ASP.prune_trained_model(model, optimizer),
@@ -187,16 +180,10 @@ for amp_first in (False, True):
     kept = model.weight != 0
     for _ in range(2):
         optimizer.zero_grad()
-        with amp.scale_loss(model(torch.randn(4, 16)).sum(), optimizer) as loss:
+        with amp.scale_loss(model(torch.randn(4, 16).to(real_device)).sum(), optimizer) as loss:
             loss.backward()
         optimizer.step()
     (master,) = amp.master_params(optimizer)
     for tensor in model.weight, master, optimizer.state[master]["exp_avg"]:
         assert (tensor != 0).equal(kept)
     assert not master.equal(master.half().float())
-"""
-
-
-def test_amps_masters_are_masked_too():
-    done = subprocess.run([sys.executable, "-c", UNDER_AMP], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr

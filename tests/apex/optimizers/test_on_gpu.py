@@ -45,12 +45,15 @@ def no_syncs():
 @pytest.mark.parametrize("name", ["adam-capturable", "adam-lean", "lamb-mixed", "sgd", "adagrad"])
 def test_a_graph_replays_rightly_after_an_eager_step_with_other_gradients(name):
     graphed, eager = (train(ALL[name](parameters("cuda", BF16)), [0]) for _ in range(2))
+    graphed.param_groups[0]["lr"] = 0.125  # which a capture has to make a tensor again
+    eager.param_groups[0]["lr"] = torch.tensor(0.125, device="cuda") if eager.capturable else 0.125
     static = [param.grad for param in all_params(graphed)]
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         graphed.step()
     for step in range(1, 6):
-        for optimizer in (graphed, eager) if graphed.capturable else ():
-            optimizer.param_groups[0]["lr"].mul_(0.5)
+        if graphed.capturable:
+            graphed.param_groups[0]["lr"].mul_(0.5)
+            eager.param_groups[0]["lr"] *= 0.5
         if step % 2:
             torch._foreach_copy_(static, values(step, "cuda", BF16))
             graph.replay()
@@ -123,7 +126,7 @@ def huge(dtype):
         (partial(FusedAdam, **LEAN), BF16, 0.75),
         (partial(FusedSGD, momentum=0.9), F16, 0.5),
         (FusedAdagrad, F16, 0.75),
-        (FusedNovoGrad, F16, 0.75),
+        (partial(FusedNovoGrad, init_zero=True), F16, 0.75),
         (partial(FusedLAMB, weight_decay=0, use_nvlamb=True), F16, 1 - 0.25 * 2**15.5),
     ],
 )

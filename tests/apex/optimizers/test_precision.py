@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from apex.optimizers import FusedAdagrad, FusedAdam, FusedLAMB, FusedNovoGrad, FusedSGD
-from apexjit.runtime import forced_backend
+from apexjit.runtime import batches, forced_backend
 from support.numerics import BF16, F16, F32, assert_matches
 from support.optimizers import (
     MAKERS,
@@ -149,7 +149,9 @@ def test_stochastic_rounding_is_unbiased_and_differs_by_step_tensor_and_seed(dev
 
 
 @pytest.mark.parametrize("capturable", [False, True])
-def test_kernel_and_twin_round_alike(kernel_device, capturable):
+def test_kernel_and_twin_round_alike(kernel_device, capturable, monkeypatch):
+    monkeypatch.setattr(batches, "_BATCH_FOR_A_THREAD", 64)  # the twin then works in pieces
+
     def run():
         params = parameters(kernel_device, BF16, [(7,), (64, 40)])
         optimizer = train(LeanAdam(params, lr=0.01, capturable=capturable), range(2))

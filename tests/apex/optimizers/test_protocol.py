@@ -57,6 +57,14 @@ def test_loading_neither_changes_nor_shares_the_checkpoint(make):
     assert_same(snapshot(source), before)
 
 
+def test_state_of_the_users_own_survives_loading(make):
+    optimizer = train(make(params := parameters("cpu")), [0])
+    optimizer.state["epoch"], optimizer.state[params[0]]["visits"] = 3, 5
+    optimizer.load_state_dict(optimizer.state_dict())
+    train(optimizer, [1])
+    assert (optimizer.state["epoch"], optimizer.state[params[0]]["visits"]) == (3, 5)
+
+
 def test_load_hooks_see_tensors_at_full_precision():
     saved = train(FusedAdam(parameters("cpu", F16)), [0]).state_dict()
     optimizer, seen = FusedAdam(params := parameters("cpu", F16)), []
