@@ -41,9 +41,10 @@ def agrees(x, *others, function=focal_loss, grad=None):
         *(((2, 9, 16), 13, dtype) for dtype in FLOATS),
         ((40, 1), 1, F32),
         ((5,), 5, F32),
-        ((30, 91), 91, F16),
+        ((31, 91), 90, F16),
+        ((13, 3), 3, F32),
         ((3, 3, 1204), 1203, BF16),
-        ((900, 80), 80, F16),
+        ((3400, 80), 80, F16),
     ],
     ids=str,
 )
@@ -152,8 +153,8 @@ def both_forms(x):
     return focal_loss(x, *others) + FocalLoss.apply(x, *others)
 
 
-def test_compiles_as_one_graph(real_device):
-    unary.assert_compiles(both_forms, batch(real_device, 4, 8)[0], batch(real_device, 7, 8)[0])
+def test_compiles_as_one_graph():
+    unary.assert_compiles(both_forms, batch("cpu", 4, 8)[0], batch("cpu", 7, 8)[0])
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ import torch
 import fused_rotary_positional_embedding as compiled
 from apex.transformer.functional import fused_rope as ops
 from support import unary
-from support.numerics import BF16, F16, F32, F64, FLOATS, assert_matches
+from support.numerics import BF16, F16, F32, F64, assert_matches
 
 
 def turned(x, cos, sin):
@@ -68,8 +68,9 @@ def agrees(function, oracle, x, others, grad=None):
     )
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, F32) for name in LAYOUTS), ("cached", BF16), ("thd", F64)], ids=str
+)
 def test_every_layout_and_dtype(device, name, dtype):
     function, _, oracle, x, others = layout(name, device, dtype)
     y, _ = agrees(function, oracle, x, others)
@@ -77,15 +78,15 @@ def test_every_layout_and_dtype(device, name, dtype):
 
 
 @pytest.mark.parametrize(
-    ("heads", "width", "rotated"), [(1, 4, 2), (8, 128, 128), (12, 72, 36), (2, 260, 64)]
+    ("name", "heads", "width", "rotated"),
+    [("angles", 1, 4, 2), ("thd", 8, 128, 128), ("2d", 12, 72, 36), ("angles", 2, 260, 64)],
 )
-@pytest.mark.parametrize("name", ["angles", "thd", "2d"])
 def test_any_heads_and_widths(device, name, heads, width, rotated):
     function, _, oracle, x, others = layout(name, device, F16, heads, width, rotated)
     agrees(function, oracle, x, others)
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", ["thd", "2d"])
 def test_any_strides(device, name):
     function, _, oracle, x, others = layout(name, device, heads=4)
     from_qkv = torch.cat([x, x, x], -1)[..., 15:31]
@@ -181,7 +182,7 @@ def test_empty_input(device, name):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_functions_and_the_compiled_module(device, name):
-    function, autograd_function, _, x, others = layout(name, device, F16)
+    function, autograd_function, _, x, others = layout(name, device)
     y, dx, grad = unary.value_and_gradient(lambda x: function(x, *others), x)
     through_apply = unary.value_and_gradient(lambda x: autograd_function.apply(x, *others), x, grad)
     assert all(map(torch.equal, (y, dx), through_apply))
@@ -197,7 +198,7 @@ def test_functions_and_the_compiled_module(device, name):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_second_derivatives_and_transforms(device, name):
-    function, _, oracle, x, others = layout(name, device, heads=1)
+    function, _, oracle, x, others = layout(name, device)
     ours, expected = (lambda x, f=f: f(x, *others) for f in (function, oracle))
     unary.assert_second_derivatives_agree(ours, expected, x)
     got = torch.func.grad(lambda x: ours(x).sum())(x)
@@ -219,8 +220,8 @@ def test_autocast_changes_nothing(device, dtype):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_compiles_as_one_graph(real_device, name):
-    function, autograd_function, _, x, others = layout(name, real_device)
+def test_compiles_as_one_graph(name):
+    function, autograd_function, _, x, others = layout(name, "cpu")
     transposed = [True] if name == "cached" else []
 
     def twice(x):

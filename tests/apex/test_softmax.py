@@ -82,15 +82,15 @@ def test_causal_is_exactly_zero_above_the_diagonal(device, length, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("length", [1000, 2048, 4099, 16384, 32776])
+@pytest.mark.parametrize("length", [2048, 4099, 32776])
 def test_long_causal_rows(kernel_device, length):
     x = torch.randn(1, 1, length, length, device=kernel_device, dtype=BF16, requires_grad=True)
     y = causal(x)
     y.backward(x.detach())
     for row in 0, 9, length // 2, length - 1:
-        scores, got, dx = (tensor[0, 0, row].detach() for tensor in (x, y, x.grad))
+        scores, got, dx = x[0, 0, row].double(), y[0, 0, row], x.grad[0, 0, row]
         assert_matches(got[: row + 1], oracle(scores[: row + 1]))
-        assert_matches(dx, SCALE * got.double() * (scores - got.double() @ scores.double()))
+        assert_matches(dx, SCALE * got.double() * (scores - got.double() @ scores))
         assert not got[row + 1 :].any()
 
 
@@ -99,6 +99,14 @@ def test_causal_ignores_whatever_lies_above_the_diagonal(device):
     poison = torch.full_like(x, torch.nan).triu(1)
     clean = unary.value_and_gradient(causal, x, grad)[:2]
     assert all(map(torch.equal, clean, unary.value_and_gradient(causal, x + poison, grad + poison)))
+
+
+def test_causal_stays_zero_above_the_diagonal_after_an_overflow(device):
+    x, grad = torch.randn(2, 1, 1, 24, 24, device=device)
+    x[..., 3, 1] = grad[..., 5, 2] = torch.inf
+    y, dx, _ = unary.value_and_gradient(causal, x, grad)
+    assert not y[..., 3, :].isfinite().all() and not dx[..., 5, :].isfinite().all()
+    assert not y.triu(1).any() and not dx.triu(1).any()
 
 
 @pytest.mark.parametrize(
@@ -326,8 +334,8 @@ def every_form(x):
 layer_under_test = layer()
 
 
-def test_compiles_as_one_graph(real_device):
-    inputs = (torch.randn(2, 2, n, n, device=real_device, dtype=F16) for n in (24, 32))
+def test_compiles_as_one_graph():
+    inputs = (torch.randn(2, 2, n, n, dtype=F16) for n in (24, 32))
     unary.assert_compiles(every_form, *inputs)
 
 

@@ -159,8 +159,8 @@ def mean_loss(x):
     return loss(x, labels, 0.1, 0, True).mean() + loss(x, labels).sum()
 
 
-def test_compiles_as_one_graph(real_device):
-    unary.assert_compiles(mean_loss, batch(real_device, 4, 30)[0], batch(real_device, 7, 33)[0])
+def test_compiles_as_one_graph():
+    unary.assert_compiles(mean_loss, batch("cpu", 4, 30)[0], batch("cpu", 7, 33)[0])
 
 
 @pytest.mark.compiler

@@ -5,7 +5,6 @@ aligned body, moved in vectors, and the few elements at its two edges.
 """
 
 from functools import cache
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -120,25 +119,13 @@ def _backward(
             )  # fmt: skip
 
 
-class _Shape(NamedTuple):
-    rows: int
-    cols: int
-    warps: int
-
-
-def _alignment(classes: int) -> int:
-    """1 where rows are aligned as they are, or too short for their edges to be worth it."""
-    return 1 if classes % 16 == 0 or classes < 256 else 16
-
-
 @cache
-def _forward_shape(cols: int) -> _Shape:
-    return _Shape(max(1, 2048 // cols), min(cols, 4096), 4)
-
-
-@cache
-def _backward_shape(cols: int) -> _Shape:
-    return _Shape(max(1, 2048 // cols), min(cols, 4096), 4)
+def _shape(classes: int, element_size: int) -> dict[str, int]:
+    """32 logits a thread, and a single warp for short rows, whose sums then need no barrier."""
+    cols = min(power_of_two_above(classes), 4096)
+    plain = classes * element_size % 16 == 0 or classes < 256  # aligned, or edges are not worth it
+    rows, warps = min(max(1, 1024 // cols), 32), max(1, cols // 1024)
+    return {"ALIGN": 1 if plain else 16, "ROWS": rows, "COLS": cols, "num_warps": warps}
 
 
 def forward(
@@ -152,11 +139,10 @@ def forward(
 ) -> None:
     """Fill `losses`, `peak` and `excess`. All tensors are contiguous."""
     rows, classes = x.shape
-    shape = _forward_shape(power_of_two_above(classes))
+    shape = _shape(classes, x.element_size())
     _forward(
-        (ceil_div(rows, shape.rows),), x, labels, losses, peak, excess,
-        rows, classes, padding, smoothing,
-        ALIGN=_alignment(classes), ROWS=shape.rows, COLS=shape.cols, num_warps=shape.warps,
+        (ceil_div(rows, shape["ROWS"]),), x, labels, losses, peak, excess,
+        rows, classes, padding, smoothing, **shape,
     )  # fmt: skip
 
 
@@ -172,10 +158,9 @@ def backward(
 ) -> None:
     """Fill `dx`. All tensors but `dloss` are contiguous."""
     rows, classes = x.shape
-    shape = _backward_shape(power_of_two_above(classes))
-    tiles = ceil_div(classes, shape.cols)
+    shape = _shape(classes, x.element_size())
+    tiles = ceil_div(classes, shape["COLS"])
     _backward(
-        (ceil_div(rows, shape.rows) * tiles,), x, labels, dloss, peak, excess, dx,
-        rows, classes, tiles, dloss.stride(0), padding, smoothing,
-        ALIGN=_alignment(classes), ROWS=shape.rows, COLS=shape.cols, num_warps=shape.warps,
+        (ceil_div(rows, shape["ROWS"]) * tiles,), x, labels, dloss, peak, excess, dx,
+        rows, classes, tiles, dloss.stride(0), padding, smoothing, **shape,
     )  # fmt: skip

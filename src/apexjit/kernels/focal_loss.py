@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from apexjit.kernels.softmax import exp
-from apexjit.runtime.kernel import ceil_div, kernel, multiprocessors
+from apexjit.runtime.kernel import ceil_div, kernel, multiprocessors, power_of_two_above
 
-_BLOCK, _WARPS, _PROGRAMS_PER_SM = 2048, 4, 16
+_BLOCK, _WARPS, _PROGRAMS_PER_SM = 2048, 4, 64
 
 
 @triton.jit
@@ -21,43 +21,78 @@ def _log1p(x):
     return ((((high * x - 0.244704696) * x + 0.332711867) * x - 0.499971261) * x + 0.999999775) * x
 
 
-@kernel(counters=["vectors", "real_classes"])
-def _focal(
-    x_ptr, labels_ptr, sums_ptr, dx_ptr, grad_ptr, positives_ptr, vectors, classes, real_classes,
-    alpha, gamma, smoothing, IGNORED: tl.constexpr, VECTORS: tl.constexpr, LENGTH: tl.constexpr,
+@triton.jit
+def _lanes_below(lane):
+    return (1 << tl.minimum(tl.maximum(lane, 0), 8)) - 1
+
+
+@triton.jit
+def _lanes(labels_ptr, mask, start, real_classes, IGNORED: tl.constexpr):
+    """Bits for the lanes that count and the lane that is positive, if class 0 is at `start`."""
+    label = tl.load(labels_ptr, mask, other=IGNORED)
+    counted = _lanes_below(start + real_classes) - _lanes_below(start)
+    lane = tl.where((label >= 0) & (label < real_classes), start + label.to(tl.int32), -1)
+    return tl.where(label == IGNORED, 0, counted), _lanes_below(lane + 1) - _lanes_below(lane)
+
+
+@triton.jit
+def _vectors(
+    x_ptr, labels_ptr, dx_ptr, first, end, classes, real_classes, alpha, gamma, smoothing, factor,
+    IGNORED: tl.constexpr, LENGTH: tl.constexpr, STRADDLE: tl.constexpr,
 ):  # fmt: skip
-    """Walks the logits as a flat list of short vectors, each of which lies within one row."""
-    per_row, lane = classes // LENGTH, tl.arange(0, LENGTH)[None, :]
+    """The losses of the vectors at offsets `first`, each within one row or, if `STRADDLE`, two."""
+    lane, inside = tl.arange(0, LENGTH)[None, :], first < end
+    x = tl.load(x_ptr + first[:, None] + lane, inside[:, None]).to(tl.float32)
+    labels_ptr, start = labels_ptr + first // classes, -(first % classes).to(tl.int32)
+    counted, positive = _lanes(labels_ptr, inside, start, real_classes, IGNORED)
+    if STRADDLE:
+        start += classes
+        reaches = inside & (start < LENGTH)
+        next_counted, next_positive = _lanes(labels_ptr + 1, reaches, start, real_classes, IGNORED)
+        counted, positive = counted | next_counted, positive | next_positive
+    counted, positive = (counted[:, None] & 1 << lane) != 0, (positive[:, None] & 1 << lane) != 0
+
+    z = tl.where(positive, -x, x)
+    softplus_tail = _log1p(exp(-tl.abs(z)))
+    log_p = tl.minimum(z, 0.0) - softplus_tail
+    entropy = tl.maximum(z, 0.0) + softplus_tail - 0.5 * smoothing * z
+    focus = tl.exp2(gamma * 1.4426950408889634 * log_p)
+    if dx_ptr is not None:
+        p = exp(log_p)
+        slope = focus * ((gamma - gamma * p) * entropy + (p - 0.5 * smoothing))
+        dx = tl.where(positive, -alpha * factor, (1 - alpha) * factor) * slope
+        tl.store(dx_ptr + first[:, None] + lane, tl.where(counted, dx, 0.0), inside[:, None])
+    loss = tl.where(positive, alpha, 1 - alpha) * focus * entropy
+    return tl.sum(tl.where(counted, loss, 0.0), 1)
+
+
+@kernel(counters=["size", "real_classes"])
+def _focal(
+    x_ptr, labels_ptr, sums_ptr, dx_ptr, grad_ptr, positives_ptr, size, classes, real_classes,
+    alpha, gamma, smoothing,
+    IGNORED: tl.constexpr, BLOCK: tl.constexpr, LENGTH: tl.constexpr, STRADDLE: tl.constexpr,
+):  # fmt: skip
+    """Walks the logits as a flat list of aligned vectors, whatever the length of a row."""
     factor = 1.0
     if grad_ptr is not None:
         factor = tl.load(grad_ptr).to(tl.float32) / tl.load(positives_ptr).to(tl.float32)
-    total = tl.zeros([VECTORS, 1], tl.float32)
-    for block in range(tl.program_id(0), tl.cdiv(vectors, VECTORS), tl.num_programs(0)):
-        vector = block * VECTORS + tl.arange(0, VECTORS)[:, None].to(vectors.dtype)
-        at, inside = vector.to(tl.int64) * LENGTH + lane, vector < vectors
-        x = tl.load(x_ptr + at, inside).to(tl.float32)
-        label = tl.load(labels_ptr + vector // per_row, inside, other=IGNORED)
-        first = (vector % per_row * LENGTH).to(tl.int32)
-        counted = lane < tl.where(label == IGNORED, 0, real_classes - first)
-        positive = (
-            lane == tl.where((label >= 0) & (label < classes), label, -1).to(tl.int32) - first
-        )
-
-        z = tl.where(positive, -x, x)
-        softplus_tail = _log1p(exp(-tl.abs(z)))
-        log_p = tl.minimum(z, 0.0) - softplus_tail
-        entropy = tl.maximum(z, 0.0) + softplus_tail - 0.5 * smoothing * z
-        focus = exp(gamma * log_p)
-        if sums_ptr is not None:
-            loss = tl.where(positive, alpha, 1 - alpha) * focus * entropy
-            total += tl.sum(tl.where(counted, loss, 0.0), 1)[:, None]
-        if dx_ptr is not None:
-            p = exp(log_p)
-            slope = focus * (gamma * (1 - p) * entropy + (p - 0.5 * smoothing))
-            dx = tl.where(positive, -alpha * factor, (1 - alpha) * factor) * slope
-            tl.store(dx_ptr + at, tl.where(counted, dx, 0.0), inside)
+    whole, totals = size // LENGTH * LENGTH, tl.zeros([BLOCK // LENGTH], tl.float32)
+    for block in range(tl.program_id(0), (size - 1) // BLOCK + 1, tl.num_programs(0)):
+        first = block * BLOCK + tl.arange(0, BLOCK // LENGTH).to(size.dtype) * LENGTH
+        totals += _vectors(
+            x_ptr, labels_ptr, dx_ptr, first, whole, classes, real_classes,
+            alpha, gamma, smoothing, factor, IGNORED, LENGTH, STRADDLE,
+        )  # fmt: skip
+    total = tl.sum(totals)
+    if STRADDLE:  # noqa: SIM102 (only this test is decided at compile time)
+        if tl.program_id(0) == 0:  # takes what is left after the last whole vector
+            rest = _vectors(
+                x_ptr, labels_ptr, dx_ptr, whole + tl.arange(0, LENGTH), size, classes,
+                real_classes, alpha, gamma, smoothing, factor, IGNORED, 1, False,
+            )  # fmt: skip
+            total += tl.sum(rest)
     if sums_ptr is not None:
-        tl.store(sums_ptr + tl.program_id(0), tl.sum(total))
+        tl.store(sums_ptr + tl.program_id(0), total)
 
 
 @kernel(counters=["count"])
@@ -84,12 +119,13 @@ def focal_loss(
     `settings` are the number of real classes, alpha, gamma and smoothing. Tensors are contiguous.
     """
     classes = x.shape[-1]
-    length = min(classes & -classes, 16 // x.element_size())
+    length = min(power_of_two_above(classes + 1) // 2, 16 // x.element_size())
     programs = min(ceil_div(x.numel(), _BLOCK), multiprocessors(x.device) * _PROGRAMS_PER_SM)
     sums = None if loss is None else x.new_empty(programs, dtype=torch.float32)
     _focal(
-        (programs,), x, labels, sums, dx, grad, positives, x.numel() // length, classes, *settings,
-        IGNORED=ignored, VECTORS=_BLOCK // length, LENGTH=length, num_warps=_WARPS,
+        (programs,), x, labels, sums, dx, grad, positives, x.numel(), classes, *settings,
+        IGNORED=ignored, BLOCK=_BLOCK, LENGTH=length, STRADDLE=classes % length > 0,
+        num_warps=_WARPS,
     )  # fmt: skip
     if loss is not None:
         _finish((1,), sums, positives, loss, programs, BLOCK=4096, num_warps=8)

@@ -4,8 +4,6 @@ A thread rotates the same channels of several heads of a token, so it reads thei
 """
 
 import os
-from functools import cache
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -112,17 +110,6 @@ def _rope(
             tl.store(y_ptr + nth * y_stride + col, copied, inside & (col < width))
 
 
-class _Shape(NamedTuple):
-    rows: int
-    heads: int
-    warps: int
-
-
-@cache
-def _shape(heads: int, width: int) -> _Shape:
-    return _Shape(max(1, 2048 // power_of_two_above(width)), min(heads & -heads, 4), 4)
-
-
 def rotate(
     x: Tensor,
     y: Tensor,
@@ -147,14 +134,14 @@ def rotate(
         step, sample = (0, 1) if across_cos is None else (1, 0)
         steps, batch = x.shape[step], x.shape[sample]
         strides = x.stride(step), x.stride(sample), x.stride(2), y.stride(step), y.stride(sample)
-    rotated, shape = table.shape[-1], _shape(heads, width)
+    rotated, together = table.shape[-1], min(heads & -heads, 4)  # divides the heads
+    block = max(1, 2048 // power_of_two_above(width))
     copied = 0 if across_cos is not None else width - rotated
-    groups = heads // shape.heads
+    groups = heads // together
     rows, sequences = steps * batch * groups, 0 if starts is None else starts.shape[0] - 1
     _rope(
-        (ceil_div(rows, shape.rows),), x, y, table, sin, across_cos, across_sin, starts,
+        (ceil_div(rows, block),), x, y, table, sin, across_cos, across_sin, starts,
         rows, batch, groups, table.shape[0], sequences, image_width, rotated // 2, width, *strides,
-        TRANSPOSED=transposed, ROWS=shape.rows, HEADS=shape.heads,
+        TRANSPOSED=transposed, ROWS=block, HEADS=together,
         COLS=power_of_two_above(rotated // 2), COPIED=copied and power_of_two_above(copied),
-        num_warps=shape.warps,
     )  # fmt: skip

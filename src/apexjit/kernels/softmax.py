@@ -5,7 +5,6 @@ for that are read twice, in tiles. The causal form does not read above the diago
 """
 
 from functools import cache
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from apexjit.runtime.kernel import ceil_div, kernel, power_of_two_above
 
-_WIDEST, _TILE = 32768, 8192
+_MOST_WARPS = 16
 
 
 @triton.jit
@@ -30,33 +29,38 @@ def accumulate(x, peak, total):
 
 
 @triton.jit
-def _visible(row, rows, width, CAUSAL: tl.constexpr):
-    """How many columns of each row take part, and how many to read so that loads stay vectors."""
-    visible, readable = width, width
+def _extent(row, rows, width, CAUSAL: tl.constexpr):
+    """How many columns of each row to read. A causal row stops at the diagonal's vector."""
+    extent = width
     if CAUSAL:
-        visible = row % width + 1
-        readable = (visible + 7) // 8 * 8
-    return visible, tl.where(row < rows, readable, 0)
+        extent = tl.minimum((row % width // 8 + 1) * 8, width)
+    return tl.where(row < rows, extent, 0)
 
 
 @triton.jit
-def _read(row_ptr, col, width, visible, readable):
-    values = tl.load(row_ptr + col, (col < width) & (col < readable)).to(tl.float32)
-    return tl.where(col < visible, values, 0.0)
+def _read(row_ptr, col, extent, diagonal):
+    values = tl.load(row_ptr + col, col < extent, other=0.0).to(tl.float32)
+    return values if diagonal is None else tl.where(col <= diagonal, values, 0.0)
 
 
 @triton.jit
-def _scores(x_ptr, mask_ptr, col, width, visible, readable, scale, masked_score):
+def _product(weights, factor, CAUSAL: tl.constexpr):
+    """Zero weights, as above the diagonal, give zero even where the factor has overflowed."""
+    return tl.where(weights == 0, 0.0, weights * factor) if CAUSAL else weights * factor
+
+
+@triton.jit
+def _scores(x_ptr, mask_ptr, col, extent, diagonal, scale, masked_score):
     """The scaled and masked scores, and for each row 1 if the mask leaves any of them."""
-    scores = _read(x_ptr, col, width, visible, readable) * scale
-    alive = 1
+    scores, alive = tl.load(x_ptr + col, col < extent).to(tl.float32) * scale, 1
     if mask_ptr is not None:
         # Longer runs of bytes would give the scores another layout than the output has.
         pointers = tl.max_contiguous(mask_ptr + col, [1, 8])
-        masked = tl.load(pointers, (col < width) & (col < readable), other=1) != 0
+        masked = tl.load(pointers, col < extent, other=1) != 0
         scores = tl.where(masked, masked_score, scores)
         alive = tl.max(tl.where(masked, 0, 1), 1)[:, None]
-    return tl.where(col < visible, scores, -float("inf")), alive
+    visible = col < extent if diagonal is None else col <= diagonal
+    return tl.where(visible, scores, -float("inf")), alive
 
 
 @kernel(counters=["rows", "heads", "queries"])
@@ -66,7 +70,8 @@ def _forward(
     CAUSAL: tl.constexpr, TILED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(rows.dtype) * ROWS + tl.arange(0, ROWS)[:, None]
-    visible, readable = _visible(row, rows, width, CAUSAL)
+    extent = _extent(row, rows, width, CAUSAL)
+    diagonal = row % width if CAUSAL else None
     x_ptr += row.to(tl.int64) * width
     y_ptr += row.to(tl.int64) * width
     if mask_ptr is not None:
@@ -81,21 +86,19 @@ def _forward(
         alive = tl.zeros([ROWS, 1], tl.int32)
         for start in range(0, width, COLS):
             col = start + tl.arange(0, COLS)[None, :]
-            scores, some = _scores(
-                x_ptr, mask_ptr, col, width, visible, readable, scale, masked_score
-            )
+            scores, some = _scores(x_ptr, mask_ptr, col, extent, diagonal, scale, masked_score)
             peak, total = accumulate(scores, peak, total)
             alive |= some
         for start in range(0, width, COLS):
             col = start + tl.arange(0, COLS)[None, :]
-            scores, _ = _scores(x_ptr, mask_ptr, col, width, visible, readable, scale, masked_score)
-            y = tl.where(col < visible, exp(scores - peak[:, None]) * (alive / total[:, None]), 0.0)
+            scores, _ = _scores(x_ptr, mask_ptr, col, extent, diagonal, scale, masked_score)
+            y = _product(exp(scores - peak[:, None]), alive / total[:, None], CAUSAL)
             tl.store(y_ptr + col, y, (row < rows) & (col < width))
     else:
         col = tl.arange(0, COLS)[None, :]
-        scores, alive = _scores(x_ptr, mask_ptr, col, width, visible, readable, scale, masked_score)
+        scores, alive = _scores(x_ptr, mask_ptr, col, extent, diagonal, scale, masked_score)
         weights = exp(scores - tl.max(scores, 1)[:, None])
-        y = tl.where(col < visible, weights * (alive / tl.sum(weights, 1)[:, None]), 0.0)
+        y = _product(weights, alive / tl.sum(weights, 1)[:, None], CAUSAL)
         tl.store(y_ptr + col, y, (row < rows) & (col < width))
 
 
@@ -105,42 +108,35 @@ def _backward(
     CAUSAL: tl.constexpr, TILED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(rows.dtype) * ROWS + tl.arange(0, ROWS)[:, None]
-    visible, readable = _visible(row, rows, width, CAUSAL)
+    extent = _extent(row, rows, width, CAUSAL)
+    diagonal = row % width if CAUSAL else None
     first = row.to(tl.int64) * width
     along = tl.zeros([ROWS, 1], tl.float32)
     if TILED:
         for start in range(0, width, COLS):
             col = start + tl.arange(0, COLS)[None, :]
-            dy = _read(dy_ptr + first, col, width, visible, readable)
-            along += tl.sum(dy * _read(y_ptr + first, col, width, visible, readable), 1)[:, None]
+            dy = _read(dy_ptr + first, col, extent, diagonal)
+            along += tl.sum(dy * _read(y_ptr + first, col, extent, diagonal), 1)[:, None]
     for start in range(0, width if TILED else COLS, COLS):
         col = start + tl.arange(0, COLS)[None, :]
-        dy = _read(dy_ptr + first, col, width, visible, readable)
-        y = _read(y_ptr + first, col, width, visible, readable)
+        dy = _read(dy_ptr + first, col, extent, diagonal)
+        y = _read(y_ptr + first, col, extent, diagonal)
         if not TILED:
             along = tl.sum(dy * y, 1)[:, None]
-        dx = tl.where(col < visible, scale * y * (dy - along), 0.0)
+        dx = _product(y, scale * (dy - along), CAUSAL)
         tl.store(dx_ptr + first + col, dx, (row < rows) & (col < width))
 
 
-class _Shape(NamedTuple):
-    rows: int
-    cols: int
-    warps: int
-
-
 @cache
-def _forward_shape(cols: int, causal: bool) -> _Shape:
-    if cols > _WIDEST:
-        return _Shape(1, _TILE, 16)
-    return _Shape(max(1, 1024 // cols), cols, max(2, cols // 1024))
-
-
-@cache
-def _backward_shape(cols: int, causal: bool) -> _Shape:
-    if cols > _WIDEST // 2:
-        return _Shape(1, _TILE, 16)
-    return _Shape(max(1, 1024 // cols), cols, max(2, cols // 512))
+def _shape(width: int, per_warp: int) -> dict[str, int]:
+    """As few warps as `per_warp` elements each allow: sums across warps cost instructions."""
+    cols = power_of_two_above(width)
+    if width % 8:  # without vectors, every element needs registers for its address
+        per_warp //= 2
+    if tiled := cols > _MOST_WARPS * per_warp:
+        cols, per_warp = _MOST_WARPS * 512, 512
+    rows = min(max(1, per_warp // cols), 32)
+    return {"TILED": tiled, "ROWS": rows, "COLS": cols, "num_warps": max(1, cols // per_warp)}
 
 
 def _broadcast_strides(mask: Tensor) -> list[int]:
@@ -154,21 +150,18 @@ def forward(
 ) -> None:
     """Fill `y`. It and `x` are contiguous; `mask` broadcasts to them and has contiguous rows."""
     width = x.shape[-1]
-    rows, shape = x.numel() // width, _forward_shape(power_of_two_above(width), causal)
+    rows, shape = x.numel() // width, _shape(width, 1024 if causal else 2048)
     mask_layout = (None,) * 5 if mask is None else (*x.shape[1:3], *_broadcast_strides(mask))
     _forward(
-        (ceil_div(rows, shape.rows),), x, mask, y, rows, width, scale, masked_score, *mask_layout,
-        CAUSAL=causal, TILED=width > shape.cols, ROWS=shape.rows, COLS=shape.cols,
-        num_warps=shape.warps,
+        (ceil_div(rows, shape["ROWS"]),), x, mask, y, rows, width, scale, masked_score,
+        *mask_layout, CAUSAL=causal, **shape,
     )  # fmt: skip
 
 
 def backward(dy: Tensor, y: Tensor, dx: Tensor, scale: float, causal: bool) -> None:
     """Fill `dx`. All tensors are contiguous."""
     width = y.shape[-1]
-    rows, shape = y.numel() // width, _backward_shape(power_of_two_above(width), causal)
+    rows, shape = y.numel() // width, _shape(width, 1024)
     _backward(
-        (ceil_div(rows, shape.rows),), dy, y, dx, rows, width, scale,
-        CAUSAL=causal, TILED=width > shape.cols, ROWS=shape.rows, COLS=shape.cols,
-        num_warps=shape.warps,
-    )  # fmt: skip
+        (ceil_div(rows, shape["ROWS"]),), dy, y, dx, rows, width, scale, CAUSAL=causal, **shape
+    )
