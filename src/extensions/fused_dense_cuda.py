@@ -48,5 +48,5 @@ def linear_gelu_linear_backward(
     dense.check_like_output("gelu_in", gelu_in, input, weight1)
     dense.check_like_output("output1", output1, input, weight1)
     dense.check_like_output("d_output2", d_output2, input, weight2)
-    saved = [output1], [gelu_in, None]
+    saved = [dense.as_rows(output1)], [gelu_in, None]
     return dense.backward(d_output2, tensors, *saved, dense.GELU_THEN_LINEAR, [True] * 5)

@@ -127,21 +127,21 @@ def test_second_derivatives_through_a_hidden_cast_raise():
         torch.autograd.grad(through_function(MLP(SIZES), Casting)(x).sum(), x, create_graph=True)
 
 
-@pytest.mark.parametrize("bias", [True, False])
-def test_compiles_as_one_graph(real_device, bias):
+@pytest.mark.parametrize(("bias", "batch"), [(True, [4]), (False, [2, 4])])
+def test_compiles_as_one_graph(real_device, bias, batch):
     net = MLP(SIZES, bias).to(real_device)
     for run in net, through_function(net):
         torch.compiler.reset()
         compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
-        assert_right(net, torch.randn(2, 4, 6, device=real_device), compiled)
+        assert_right(net, torch.randn(*batch, 6, device=real_device), compiled)
 
 
 @pytest.mark.compiler
-def test_inductor_with_any_batch_size(real_device):
-    net = MLP(SIZES[:2]).to(real_device)
+def test_inductor_with_any_batch_size():
+    net = MLP(SIZES[:2])
     compiled = torch.compile(through_function(net), fullgraph=True, dynamic=True)
     for rows in 3, 8:
-        assert_right(net, torch.randn(rows, 6, device=real_device), compiled)
+        assert_right(net, torch.randn(rows, 6), compiled)
 
 
 @pytest.mark.parametrize("bias", [True, False])

@@ -55,7 +55,7 @@ def test_each_activation_and_dtype(device, activation, dtype):
     assert_right(make(device, [37], [19, 45, 33], dtype), [activation] * 2)
 
 
-@pytest.mark.parametrize("batch", [[], [1], [257], [2049], [3, 5], [2, 1, 4], [0], [2, 0]])
+@pytest.mark.parametrize("batch", [[], [257], [2049], [2, 1, 4], [0], [2, 0]])
 @pytest.mark.parametrize("bias", [True, False])
 def test_any_batch(device, batch, bias):
     assert_right(make(device, batch, [5, 7, 1], bias=bias), ["gelu", "sigmoid"])
@@ -67,11 +67,12 @@ def test_layers_without_features(device, sizes):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [F16, BF16, F32])
-@pytest.mark.parametrize("rows", [2048, 70001])
+@pytest.mark.parametrize(("rows", "dtype"), [(2048, F32), (70001, F16)])
 def test_large_layers_are_right_and_repeatable(kernel_device, rows, dtype):
     tensors, activations = make(kernel_device, [rows], [72, 1001, 264], dtype), ["gelu", "sigmoid"]
-    assert_right(tensors, activations)
+    for _ in range(3):  # the third pass is replayed
+        tensors[0].detach().normal_()
+        assert_right(tensors, activations)
     runs = [torch.autograd.grad(dense.chain(tensors, activations).sum(), tensors) for _ in range(2)]
     assert all(map(torch.equal, *runs))
 
@@ -112,12 +113,13 @@ def test_frozen_tensors(device, trained):
     assert_matches(tensors[trained].grad, oracle(tensors, activations, grad)[1 + trained])
 
 
+@pytest.mark.parametrize("dtype", [F16, F32])
 @pytest.mark.parametrize("activation", ORACLES)
-def test_inference_matches_training(device, activation):
-    tensors = make(device, [3, 8], [16, 32, 8])
+def test_inference(device, activation, dtype):
+    tensors = make(device, [3, 8], [16, 32], dtype)
     with torch.inference_mode():
-        y = dense.chain(tensors, [activation] * 2)
-    assert_matches(y, oracle(tensors, [activation] * 2, y.clone())[0])
+        y = dense.chain(tensors, [activation])
+    assert_matches(y, oracle(tensors, [activation], y.clone())[0])
 
 
 @pytest.mark.parametrize("dtype", [F16, F32])

@@ -14,7 +14,7 @@ from apexjit.runtime.kernel import ceil_div, kernel, multiprocessors, power_of_t
 
 # Up to this many rows a program takes whole columns, which saves the launch that adds up partials.
 _FEW_ROWS = 2048
-_TILE, _WIDEST, _WARPS, _PROGRAMS_PER_SM = 4096, 256, 8, 4
+_TILE, _WIDEST, _WARPS, _PROGRAMS_PER_SM = 4096, 256, 8, 3
 
 
 @triton.jit

@@ -52,13 +52,18 @@ def _forward(
 
 @kernel(counters=["rows", "entries"])
 def _sort_keys(index_ptr, keys_ptr, rows, entries, ROWS: tl.constexpr):
+    """A key is its index plus one, unsigned. Only equal keys need to sort together."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    tl.store(keys_ptr + row, _read_index(index_ptr, row, rows, entries), row < rows)
+    tl.store(keys_ptr + row, _read_index(index_ptr, row, rows, entries) + 1, row < rows)
 
 
 @triton.jit
 def _key(keys_ptr, place, rows):
-    return tl.load(keys_ptr + place, (place >= 0) & (place < rows), other=-1).to(tl.int64)
+    """The index at a place in the sorted order, or -1 beyond its ends."""
+    key = tl.load(keys_ptr + place, (place >= 0) & (place < rows), other=0).to(tl.int64)
+    if keys_ptr.dtype.element_ty.primitive_bitwidth == 16:
+        key &= 0xFFFF
+    return key - 1
 
 
 @kernel(counters=["rows", "length"])
@@ -73,8 +78,8 @@ def _backward(
     place = run * length
     inherited, key = _key(keys_ptr, place - 1, rows), _key(keys_ptr, place, rows)
     row = tl.load(order_ptr + place, place < rows, other=0)
-    total = tl.zeros([RUNS, COLS], tl.float32)
-    for step in range(1, length + 1):
+    first, total = tl.zeros([RUNS, COLS], tl.float32), tl.zeros([RUNS, COLS], tl.float32)
+    for _ in range(length):
         place += 1
         next_key = _key(keys_ptr, place, rows)
         next_row = tl.load(order_ptr + place, place < rows, other=0)
@@ -83,12 +88,14 @@ def _backward(
         total += dy * _read(factor_ptr, at, mask)
         if dfactor_ptr is not None:
             tl.store(dfactor_ptr + at, dy * _read(table_ptr, key * width + col, mask), mask)
-        began, ends = key != inherited, next_key != key
-        tl.store(dtable_ptr + key * width + col, total, mask & began & ends)
-        is_piece = (ends & (key == inherited)) | ((next_key == key) & (step == length))
-        tl.store(pieces_ptr + (2 * run + began) * width + col, total, mask & is_piece)
+        ends = next_key != key
+        tl.store(dtable_ptr + key * width + col, total, mask & ends & (key != inherited))
+        first = tl.where(key == inherited, total, first)
         total = tl.where(ends, 0.0, total)
         key, row = next_key, next_row
+    mask = (run * length < rows) & (col < width)
+    tl.store(pieces_ptr + 2 * run * width + col, first, mask)
+    tl.store(pieces_ptr + (2 * run + 1) * width + col, total, mask)
 
 
 @kernel(counters=["rows", "length"])
@@ -133,7 +140,7 @@ def backward(
     """Fill `dtable`, which arrives zeroed, and `dfactor` if it is given. Otherwise as `forward`."""
     (rows, width), entries = dy.shape, len(table)
     # A radix sort makes a pass for each byte of the keys.
-    narrow = torch.int16 if entries <= 2**15 else torch.int32 if entries <= 2**31 else torch.int64
+    narrow = torch.int16 if entries < 2**16 else torch.int32 if entries < 2**31 else torch.int64
     keys = index.new_empty(rows, dtype=narrow)
     _sort_keys((ceil_div(rows, 1024),), index, keys, rows, entries, ROWS=1024, **_KEEP_ASSERTS)
     keys, order = keys.sort(stable=True)

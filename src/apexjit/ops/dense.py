@@ -19,6 +19,7 @@ from apexjit.ops.gradients import differentiable_backward, eager_apply, needs_gr
 from apexjit.ops.tracing import being_transformed
 from apexjit.runtime import fallback, kernels_forced, use_kernels
 from apexjit.runtime.lazy import LazyModule
+from apexjit.runtime.replay import replayed
 
 _kernels = LazyModule("apexjit.kernels.dense")
 
@@ -29,20 +30,29 @@ Tensors = Sequence[Any]
 LINEAR: Activations = ("none",)
 GELU_THEN_LINEAR: Activations = ("gelu", "none")
 
+# A lone linear layer gains only a faster sum for its bias's gradient: 16 us against 28 at this
+# size on an H200. Below it, that does not pay for a Python Function.
+_NATIVE_LINEAR_OUTPUTS = 2**24
+
 
 def chain(tensors: Tensors, activations: Activations) -> Tensor:
     """Apply the layers to the input's last dimension, in the autocast dtype if there is one."""
     x = tensors[0]
     if autocast_dtype(x) is not None:
         tensors = [autocast(tensor) for tensor in tensors]
-    # Inductor fuses the twin by itself, and torch needs no help with a lone linear layer.
+    # Inductor fuses the twin by itself.
     native = is_compiling() or being_transformed() or not use_kernels(x)
-    if native or (activations == LINEAR and not kernels_forced()):
+    if native or (activations == LINEAR and _prefers_torch(*tensors)):
         check(tensors)
         return twin(tensors, activations)
     if needs_graph(*tensors):
         return _apply_chain(*tensors, activations)
     return forward(tensors, activations, keep=False)[0]
+
+
+def _prefers_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    small = bias is None or prod(x.shape[:-1]) * bias.numel() < _NATIVE_LINEAR_OUTPUTS
+    return small and not kernels_forced()
 
 
 def twin(tensors: Tensors, activations: Activations) -> Tensor:
@@ -54,10 +64,14 @@ def twin(tensors: Tensors, activations: Activations) -> Tensor:
 
 
 def _activate(z: Tensor, activation: Activation) -> Tensor:
-    """Overwrites `z`, except for GELU, whose gradient needs it."""
+    """May overwrite `z`, except for GELU, whose gradient needs it."""
+    if activation == "none":
+        return z
     if activation == "gelu":
         return F.gelu(z, approximate="tanh")
-    return z if activation == "none" else z.relu_() if activation == "relu" else z.sigmoid_()
+    if is_compiling():  # torch 2.11 drops the gradient of a Function that ends in place
+        return z.relu() if activation == "relu" else z.sigmoid()
+    return z.relu_() if activation == "relu" else z.sigmoid_()
 
 
 class Chain(torch.autograd.Function):
@@ -86,11 +100,8 @@ def forward_and_save(ctx: Any, tensors: Tensors, activations: Activations) -> Te
 def backward_from_saved(ctx: Any, grad: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
     saved, activations = ctx.saved_tensors, ctx.activations
     layers = len(activations)
-    tensors, hidden, kept = (
-        saved[: 2 * layers + 1],
-        saved[2 * layers + 1 : -layers],
-        saved[-layers:],
-    )
+    count = 2 * layers + 1
+    tensors, hidden, kept = saved[:count], saved[count:-layers], saved[-layers:]
     if not torch.is_grad_enabled() or is_compiling():
         return backward(grad, tensors, hidden, kept, activations, wanted)
     if any(want and not needs_graph(tensor) for tensor, want in zip(tensors, wanted, strict=False)):
@@ -160,31 +171,32 @@ def forward(
 ) -> tuple[Tensor, list[Tensor], list[Any]]:
     """The output, and with `keep` what backward needs: `hidden` and `kept`.
 
-    `hidden` has the outputs of all layers but the last. `kept` has, for each layer, what its
-    activation's gradient is computed from: GELU's input, the others' output, or None. Each layer's
-    product goes into its entry of `buffers`, if it has one.
+    `hidden` has the outputs of all layers but the last, as matrices. `kept` has, for each layer,
+    what its activation's gradient is computed from: GELU's input, the others' output, or None.
+    Each layer's product goes into its entry of `buffers`, if it has one.
     """
     x = tensors[0]
     if autocast_dtype(x) is not None:
         with torch.autocast(x.device.type, enabled=False):
             return forward(tensors, activations, keep, buffers)
     check(tensors)
-    y, outputs, kept = as_rows(x), [], []
+    y, outputs, kept, eager = as_rows(x), [], [], not is_compiling()
     for layer, activation in enumerate(activations):
         weight, bias = tensors[2 * layer + 1].t(), tensors[2 * layer + 2]
         out = buffers[layer] if buffers else None
-        if bias is not None and activation == "relu" and not is_compiling():
-            z = y = torch._addmm_activation(bias, y, weight, out=out)  # cuBLASLt's epilogue
+        # cuBLASLt can activate as it writes, but torch forgets to if there is nothing to multiply.
+        epilogue = eager and bias is not None and weight.numel()
+        if epilogue and activation == "relu":
+            z = y = torch._addmm_activation(bias, y, weight, out=out)
+        elif epilogue and activation == "gelu" and not keep and y.is_cuda and y.itemsize == 2:
+            z = y = torch._addmm_activation(bias, y, weight, use_gelu=True, out=out)
+        elif bias is None:
+            y = _activate(z := torch.mm(y, weight, out=out), activation)
         else:
-            z = (
-                torch.mm(y, weight, out=out)
-                if bias is None
-                else torch.addmm(bias, y, weight, out=out)
-            )
-            y = _activate(z, activation)
+            y = _activate(z := torch.addmm(bias, y, weight, out=out), activation)
         if keep:
             outputs.append(y)
-            kept.append(None if activation == "none" else z)
+            kept.append(None if activation == "none" else z if activation == "gelu" else y)
     result = shaped_like(y, x)
     if keep and kept[-1] is y:  # so that autograd notices if the caller changes it in place
         kept[-1] = result
@@ -206,17 +218,16 @@ def backward(
             return backward(grad, tensors, hidden, kept, activations, wanted)
     gradients: list[Tensor | None] = [None] * len(tensors)
     fused = not is_compiling() and use_kernels(grad) and not being_transformed()
-    dy = as_rows(grad).contiguous()
-    last = len(activations) - 1
+    before_activation = _fused_before_activation if fused else _before_activation
+    dy, first, last = as_rows(grad), wanted.index(True), len(activations) - 1
     for layer in range(last, -1, -1):
         at = 2 * layer + 1
-
-        dz, gradients[at + 1] = _before_activation(
-            dy, kept[layer], activations[layer], wanted[at + 1], fused, overwrite=layer < last
+        dz, gradients[at + 1] = before_activation(
+            dy, kept[layer], activations[layer], wanted[at + 1], layer < last
         )
         if wanted[at]:
-            gradients[at] = torch.mm(dz.t(), as_rows(hidden[layer - 1] if layer else x))
-        if not any(wanted[:at]):
+            gradients[at] = torch.mm(dz.t(), hidden[layer - 1] if layer else as_rows(x))
+        if first >= at:
             return gradients
         dy = torch.mm(dz, tensors[at])
     gradients[0] = shaped_like(dy, x)
@@ -224,22 +235,11 @@ def backward(
 
 
 def _before_activation(
-    dy: Tensor,
-    kept: Tensor | None,
-    activation: Activation,
-    has_bias: bool,
-    fused: bool,
-    overwrite: bool,
+    dy: Tensor, kept: Tensor | None, activation: Activation, has_bias: bool, may_overwrite: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of the activation's input and, with `has_bias`, of the bias."""
     if kept is not None:
-        kept = as_rows(kept).contiguous()
-    if fused and (has_bias or kept is not None):
-        dz = dy if overwrite or kept is None else torch.empty_like(dy)
-        dbias = dy.new_empty(dy.shape[1]) if has_bias else None
-        with fallback:
-            _kernels.backward(dy, kept, dz, dbias, activation)
-            return dz, dbias
+        kept = as_rows(kept)
     if activation == "relu":
         dy = torch.ops.aten.threshold_backward(dy, kept, 0)
     elif activation == "sigmoid":
@@ -247,3 +247,17 @@ def _before_activation(
     elif activation == "gelu":
         dy = torch.ops.aten.gelu_backward(dy, kept, approximate="tanh")
     return dy, dy.sum(0) if has_bias else None
+
+
+@replayed
+def _fused_before_activation(
+    dy: Tensor, kept: Tensor | None, activation: Activation, has_bias: bool, may_overwrite: bool
+) -> tuple[Tensor, Tensor | None]:
+    if kept is not None or has_bias:
+        dy, kept = dy.contiguous(), None if kept is None else kept.contiguous()
+        dz = dy if may_overwrite or kept is None else torch.empty_like(dy)
+        dbias = dy.new_empty(dy.shape[1]) if has_bias else None
+        with fallback:
+            _kernels.backward(dy, kept, dz, dbias, activation)
+            return dz, dbias
+    return _before_activation(dy, kept, activation, has_bias, may_overwrite)

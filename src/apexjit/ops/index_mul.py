@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from apexjit.ops.gradients import needs_graph
+from apexjit.ops.gradients import eager_apply, needs_graph
 from apexjit.ops.tracing import being_transformed
 from apexjit.runtime import fallback, use_kernels
 from apexjit.runtime.lazy import LazyModule
@@ -23,7 +23,7 @@ def multiply(table: Tensor, factor: Tensor, index: Tensor) -> Tensor:
         check(table, factor, index)
         return (_gather(_widened(table), index) * factor).to(factor.dtype)
     if needs_graph(table, factor):
-        return Product.apply(table, factor, index)
+        return _apply_product(table, factor, index)
     return forward(table, factor, index)
 
 
@@ -41,6 +41,9 @@ class Product(torch.autograd.Function):
         if torch.is_grad_enabled() and not is_compiling():
             return *Gradients.apply(table, factor, index, grad), None
         return *backward(grad, table, factor, index, ctx.needs_input_grad[1]), None
+
+
+_apply_product = eager_apply(Product)
 
 
 class Gradients(torch.autograd.Function):
@@ -72,7 +75,7 @@ def check(table: Tensor, factor: Tensor, index: Tensor) -> None:
             "index_mul_2d needs the shapes [entries, width], [rows, width] and [rows], but got "
             f"{list(table.shape)}, {list(factor.shape)} and {list(index.shape)}."
         )
-    if table.dtype != factor.dtype or not table.is_floating_point():
+    if table.dtype != factor.dtype or not table.dtype.is_floating_point:
         raise RuntimeError(
             f"in1 and in2 must share a floating-point dtype, but they are {table.dtype} and "
             f"{factor.dtype}. Convert one with `.to(dtype)`."
@@ -104,7 +107,7 @@ def forward(table: Tensor, factor: Tensor, index: Tensor) -> Tensor:
         with fallback:
             _kernels.forward(table.contiguous(), factor, index.contiguous(), y)
             return y
-    return _gather(table, index).mul_(factor)
+    return _gather(table, index) * factor
 
 
 def backward(
@@ -121,9 +124,12 @@ def backward(
             inputs = (tensor.contiguous() for tensor in (grad, table, factor, index))
             _kernels.backward(*inputs, dtable, dfactor)
             return dtable, dfactor
+    # Under torch 2.11's compiler, a result that was written in place or "converted" to its own
+    # dtype loses its gradient.
     terms = _widened(grad) * factor
-    dtable = terms.new_zeros(table.shape).index_put_((index,), terms, accumulate=True)
-    return dtable.to(table.dtype), _gather(table, index).mul_(grad) if wants_factor else None
+    dtable = terms.new_zeros(table.shape).index_put((index,), terms, accumulate=True)
+    dfactor = _gather(table, index) * grad if wants_factor else None
+    return dtable if dtable.dtype == table.dtype else dtable.to(table.dtype), dfactor
 
 
 def _gather(table: Tensor, index: Tensor) -> Tensor:

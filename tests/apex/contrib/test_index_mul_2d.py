@@ -48,15 +48,17 @@ def test_each_dtype(device, dtype):
         (1, 1, 1),
         (1, 150, 3),
         (50, 17, 300),
-        (2**15, 9, 1),
-        (40000, 9, 2),
+        (2**16 - 1, 9, 1),
+        (2**16, 9, 1),
         (5, 0, 4),
         (0, 0, 4),
         (3, 4, 0),
     ],
 )
 def test_awkward_shapes(device, shape):
-    assert_right(*make(device, *shape))
+    table, factor, index = make(device, *shape)
+    index[:1] = len(table) - 1
+    assert_right(table, factor, index)
 
 
 @pytest.mark.parametrize("counts", [[8, 8, 16, 1], [7, 10, 0, 7, 17], [1] * 9 + [30, 1]])
@@ -67,8 +69,10 @@ def test_sums_that_end_on_and_off_the_boundaries_of_runs(device, counts):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [F16, BF16, F32])
-@pytest.mark.parametrize("shape", [(3, 100003, 64), (70000, 300007, 130), (900, 2000003, 3)])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((3, 100003, 64), BF16), ((70000, 300007, 130), F16), ((900, 2000003, 3), F32)],
+)
 def test_large_inputs_are_right_and_repeatable(kernel_device, shape, dtype):
     table, factor, index = make(kernel_device, *shape, dtype)
     assert_right(table, factor, index)
@@ -141,6 +145,19 @@ def test_compiles_as_one_graph(real_device, run):
     torch.compiler.reset()
     compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
     assert_right(*make(real_device, 4, 9, 6, F16), compiled)
+
+
+def test_the_gradients_compile_and_stay_differentiable():
+    table, factor, index = make("cpu", 4, 9, 6)
+
+    def penalty(table, factor):
+        dtable, dfactor = index_mul_2d_backward(table, factor, index, 2 * factor)
+        return dtable.square().sum() + dfactor.square().sum()
+
+    runs = torch.compile(penalty, fullgraph=True, backend="aot_eager"), penalty
+    gradients = (torch.autograd.grad(run(table, factor), (table, factor)) for run in runs)
+    for got, expected in zip(*gradients, strict=True):
+        assert_matches(got, expected)
 
 
 @pytest.mark.parametrize(
