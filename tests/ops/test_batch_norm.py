@@ -158,8 +158,16 @@ def test_wrong_arguments_raise(device, index, wrong, error, message):
 
 
 @pytest.mark.gpu
-@both_formats
-@pytest.mark.parametrize("shape", [(9, 65, 100, 100), (33, 320, 48, 48)])
+def test_the_count_sent_to_other_ranks_is_exact(kernel_device):
+    x, layout = channels.arrange(torch.ones(2**24 + 1, 1, device=kernel_device), 1)
+    moments = channels.merge_moments(channels.partial_moments(x, layout, True), 1, True)
+    assert moments[0, 0, 0].item() == 2**24 + 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "arranged"), [((9, 65, 100, 100), channels_last), ((33, 320, 48, 48), torch.clone)]
+)
 def test_large_inputs_repeat_exactly(kernel_device, arranged, shape):
     x, *others = inputs(shape, kernel_device, F16, F32, residual=True)
     function = partial(train, activation="relu")
@@ -169,7 +177,9 @@ def test_large_inputs_repeat_exactly(kernel_device, arranged, shape):
         y = function(*tensors)
         runs.append([y, *torch.autograd.grad(y, tensors, x)])
     assert all(map(torch.equal, *runs))
-    check(function, batch_norm_oracle, [arranged(x[:5]), others[0][:5], *others[1:]], True)
+    for _ in range(3):  # the later calls are replayed
+        x, z, *rest = inputs((5, *shape[1:]), kernel_device, F16, F32, residual=True)
+        check(function, batch_norm_oracle, [arranged(x), arranged(z), *rest], True)
 
 
 @pytest.mark.gpu

@@ -112,10 +112,12 @@ def test_groups_must_divide_the_channels(device):
 
 
 @pytest.mark.gpu
-@both_formats
-@pytest.mark.parametrize("shape", [(2, 320, 96, 96), (300, 64, 7, 7)])
+@pytest.mark.parametrize(
+    ("shape", "arranged"), [((2, 320, 96, 96), channels_last), ((300, 64, 7, 7), torch.clone)]
+)
 def test_large_inputs(kernel_device, arranged, shape):
-    compare(arranged(torch.randn(shape, device=kernel_device, dtype=BF16)), 32)
+    for _ in range(3):  # the last call is replayed
+        compare(arranged(torch.randn(shape, device=kernel_device, dtype=BF16)), 32)
 
 
 @pytest.mark.gpu

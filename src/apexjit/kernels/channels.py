@@ -1,7 +1,7 @@
 """Batch norm and group norm: sums over each channel's positions, and maps with per-channel factors.
 
 Memory is [samples, outer, channels, inner], and a channel's positions are its (outer, inner)
-pairs. A tile is [channels, positions]; Triton lays threads along whichever is contiguous.
+pairs. A tile is [positions, channels]. Triton lays threads along whichever is contiguous.
 
 A reduction sweeps memory from start to end and leaves one row of partial results per program,
 which a small kernel merges in a fixed order. The map that follows sweeps from end to start, to
@@ -19,10 +19,7 @@ from torch import Tensor
 from apexjit.runtime.kernel import ceil_div, kernel, multiprocessors, power_of_two_above
 
 _SWEEP_COUNTERS = ["outer", "blocks", "splits"]
-TUNE = {
-    "moments": (2048, 64, 4, 8, 1), "sums": (2048, 64, 4, 4, 1),
-    "apply": (2048, 64, 4, 4, 1), "dx": (2048, 64, 4, 4, 1),
-}  # fmt: skip
+TUNE = dict.fromkeys(["moments", "sums", "apply", "dx"], (2048, 64, 4, 4, 3))
 
 
 @triton.jit
@@ -32,30 +29,37 @@ def _read(pointer, at, mask):
 
 @triton.jit
 def _share(program, channels, splits, CHANNELS: tl.constexpr, WIDE: tl.constexpr):
-    """A program's sample, its split of the positions, and its channels as a column."""
+    """A program's sample, its split of the positions, and its channels as a row."""
     if WIDE:
         program = program.to(tl.int64)
     tiles = tl.cdiv(channels, CHANNELS)
-    channel = program % tiles * CHANNELS + tl.arange(0, CHANNELS)[:, None]
+    channel = program % tiles * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     return program // tiles // splits, program // tiles % splits, channel
 
 
 @triton.jit
-def _tile(sample, block, channel, outer, channels, inner, POSITIONS: tl.constexpr):
+def _tile(
+    sample, block, channel, outer, channels, inner, POSITIONS: tl.constexpr, ODD: tl.constexpr
+):
     """The offsets and the mask of a block of positions. `inner` is None for channels last."""
-    row = block * POSITIONS + tl.arange(0, POSITIONS)[None, :]
+    row = block * POSITIONS + tl.arange(0, POSITIONS)[:, None]
     if inner is None:
         at = (sample * outer + row) * channels + channel
     else:
         row, column = row // inner, row % inner
         at = ((sample * outer + row) * channels + channel) * inner + column
+        if ODD:  # lays the threads along the positions; the odd offsets still keep loads narrow
+            at = tl.max_contiguous(at, [2, 1])
     return at, (row < outer) & (channel < channels)
 
 
 @triton.jit
 def _of_group(table_ptr, sample, channel, channels, groups, ROW: tl.constexpr, ROWS: tl.constexpr):
-    """Each channel's entry in one row of a table [samples, ROWS, groups]."""
-    at = (sample * ROWS + ROW) * groups + channel // (channels // groups)
+    """Each channel's entry in a table [samples, ROWS, groups]. `groups` is None for batch norm."""
+    if groups is None:
+        at = (sample * ROWS + ROW) * channels + channel
+    else:
+        at = (sample * ROWS + ROW) * groups + channel // (channels // groups)
     return _read(table_ptr, at, channel < channels)
 
 
@@ -84,32 +88,39 @@ def _before_activation(dy, y, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
-def _pool(count, mean, squares):
-    """Merge the moments along each row of a tile."""
-    total = tl.sum(count, 1)[:, None]
-    centre = tl.sum(mean * (count / tl.maximum(total, 1)), 1)[:, None]
-    return total, centre, tl.sum(squares + count * (mean - centre) * (mean - centre), 1)[:, None]
+def _pool(count, mean, squares, total):
+    """Merge the moments down each column of a tile, whose counts add up to `total`."""
+    centre = tl.sum(count * mean, 0)[None, :] / tl.maximum(total, 1)
+    return centre, tl.sum(squares + count * (mean - centre) * (mean - centre), 0)[None, :]
 
 
 @kernel(counters=_SWEEP_COUNTERS)
 def _partial_moments(
     x_ptr, partials_ptr, outer, channels, inner, blocks, splits,
-    CHANNELS: tl.constexpr, POSITIONS: tl.constexpr, WIDE: tl.constexpr, STAGES: tl.constexpr,
+    CHANNELS: tl.constexpr, POSITIONS: tl.constexpr, WIDE: tl.constexpr,
+    ODD: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Welford's update, in every lane of the tile."""
     sample, split, channel = _share(tl.program_id(0), channels, splits, CHANNELS, WIDE)
-    mean = tl.zeros([CHANNELS, POSITIONS], tl.float32)
-    squares = tl.zeros([CHANNELS, POSITIONS], tl.float32)
+    mean = tl.zeros([POSITIONS, CHANNELS], tl.float32)
+    squares = tl.zeros([POSITIONS, CHANNELS], tl.float32)
     steps = tl.cdiv(blocks - split, splits)
     for step in tl.range(0, steps, num_stages=STAGES):
-        at, mask = _tile(sample, split + step * splits, channel, outer, channels, inner, POSITIONS)
+        at, mask = _tile(
+            sample, split + step * splits, channel, outer, channels, inner, POSITIONS, ODD
+        )
         x = _read(x_ptr, at, mask)
         delta = tl.where(mask, x - mean, 0.0)
         mean += delta * (1.0 / (step + 1))
         squares += delta * (x - mean)
     last = split + (steps - 1) * splits
-    _, mask = _tile(sample, last, channel, outer, channels, inner, POSITIONS)
-    count, mean, squares = _pool(tl.where(mask, steps, steps - 1).to(tl.float32), mean, squares)
+    _, mask = _tile(sample, last, channel, outer, channels, inner, POSITIONS, ODD)
+    # Summing the lanes' counts would give them a layout of their own, which is very slow.
+    length = outer if inner is None else outer.to(last.dtype) * inner
+    count = ((steps - 1) * POSITIONS + tl.minimum(length - last * POSITIONS, POSITIONS)).to(
+        tl.float32
+    )
+    mean, squares = _pool(tl.where(mask, steps, steps - 1).to(tl.float32), mean, squares, count)
     partials_ptr += (sample * splits + split).to(tl.int64) * 3 * channels + channel
     tl.store(partials_ptr, count, channel < channels)
     tl.store(partials_ptr + channels, mean, channel < channels)
@@ -127,13 +138,15 @@ def _merge_moments(
     partials_ptr, moments_ptr, statistics_ptr, running_mean_ptr, running_var_ptr, momentum_ptr,
     rows, channels, groups, eps, momentum, GROUPS: tl.constexpr, ITEMS: tl.constexpr,
 ):  # fmt: skip
-    """Merge a sample's rows and a group's channels, in the precision of the partial moments."""
+    """Merge a sample's rows and a group's channels. What goes between ranks is float64."""
     sample, _, group = _share(tl.program_id(0), groups, 1, GROUPS, True)
-    members = channels // groups
-    count = tl.zeros([GROUPS, ITEMS], partials_ptr.dtype.element_ty)
+    members = 1 if GROUPS > 1 else channels // groups
+    count = tl.zeros([ITEMS, GROUPS], partials_ptr.dtype.element_ty)
+    if moments_ptr is not None:
+        count = count.to(tl.float64)
     mean, squares = tl.zeros_like(count), tl.zeros_like(count)
     for start in range(0, rows * members, ITEMS):
-        item = start + tl.arange(0, ITEMS)[None, :]
+        item = start + tl.arange(0, ITEMS)[:, None]
         at = (sample * rows + item // members) * 3 * channels + group * members + item % members
         mask = (item < rows * members) & (group < groups)
         added = tl.load(partials_ptr + at, mask, other=0.0)
@@ -142,7 +155,8 @@ def _merge_moments(
         squares += tl.load(partials_ptr + at + 2 * channels, mask, other=0.0) + count * step * delta
         mean += step
         count += added
-    count, mean, squares = _pool(count, mean, squares)
+    lanes, count = count, tl.sum(count, 0)[None, :]
+    mean, squares = _pool(lanes, mean, squares, count)
     at, mask = sample * 3 * groups + group, group < groups
     if moments_ptr is not None:
         tl.store(moments_ptr + at, count, mask)
@@ -167,7 +181,7 @@ def _apply(
     x_ptr, residual_ptr, statistics_ptr, weight_ptr, bias_ptr, y_ptr, groups,
     outer, channels, inner, blocks, splits,
     ACTIVATION: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr, WIDE: tl.constexpr,
-    STAGES: tl.constexpr,
+    ODD: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     sample, split, channel = _share(program, channels, splits, CHANNELS, WIDE)
@@ -176,7 +190,9 @@ def _apply(
     )
     steps = tl.cdiv(blocks, splits)
     for step in tl.range(0, tl.minimum(steps, blocks - split * steps), num_stages=STAGES):
-        at, mask = _tile(sample, split * steps + step, channel, outer, channels, inner, POSITIONS)
+        at, mask = _tile(
+            sample, split * steps + step, channel, outer, channels, inner, POSITIONS, ODD
+        )
         y = (_read(x_ptr, at, mask) - mean) * gain + shift
         if residual_ptr is not None:
             y += _read(residual_ptr, at, mask)
@@ -192,17 +208,19 @@ def _partial_sums(
     dy_ptr, x_ptr, residual_ptr, statistics_ptr, weight_ptr, bias_ptr, dresidual_ptr, partials_ptr,
     groups, outer, channels, inner, blocks, splits,
     ACTIVATION: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr, WIDE: tl.constexpr,
-    STAGES: tl.constexpr,
+    ODD: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Sum the gradient, and the gradient times the normalized input."""
     sample, split, channel = _share(tl.program_id(0), channels, splits, CHANNELS, WIDE)
     mean, invstd, gain, shift = _factors(
         statistics_ptr, weight_ptr, bias_ptr, sample, channel, channels, groups
     )
-    total = tl.zeros([CHANNELS, POSITIONS], tl.float32)
-    along = tl.zeros([CHANNELS, POSITIONS], tl.float32)
+    total = tl.zeros([POSITIONS, CHANNELS], tl.float32)
+    along = tl.zeros([POSITIONS, CHANNELS], tl.float32)
     for step in tl.range(0, tl.cdiv(blocks - split, splits), num_stages=STAGES):
-        at, mask = _tile(sample, split + step * splits, channel, outer, channels, inner, POSITIONS)
+        at, mask = _tile(
+            sample, split + step * splits, channel, outer, channels, inner, POSITIONS, ODD
+        )
         centred = _read(x_ptr, at, mask) - mean
         y = centred * gain + shift
         if residual_ptr is not None:
@@ -213,8 +231,8 @@ def _partial_sums(
         total += dy
         along += dy * centred
     partials_ptr += (sample * splits + split).to(tl.int64) * 2 * channels + channel
-    tl.store(partials_ptr, tl.sum(total, 1)[:, None], channel < channels)
-    tl.store(partials_ptr + channels, tl.sum(along, 1)[:, None] * invstd, channel < channels)
+    tl.store(partials_ptr, tl.sum(total, 0)[None, :], channel < channels)
+    tl.store(partials_ptr + channels, tl.sum(along, 0)[None, :] * invstd, channel < channels)
 
 
 @triton.jit
@@ -223,16 +241,16 @@ def _add_rows(
     GROUPS: tl.constexpr, ITEMS: tl.constexpr,
 ):  # fmt: skip
     """Both weighted sums, over some rows and each group's channels."""
-    total, along = tl.zeros([GROUPS, ITEMS], tl.float32), tl.zeros([GROUPS, ITEMS], tl.float32)
+    total, along = tl.zeros([ITEMS, GROUPS], tl.float32), tl.zeros([ITEMS, GROUPS], tl.float32)
     for start in range(0, rows * members, ITEMS):
-        item = start + tl.arange(0, ITEMS)[None, :]
+        item = start + tl.arange(0, ITEMS)[:, None]
         channel = group * members + item % members
         at = (first_row + item // members).to(tl.int64) * 2 * channels + channel
         mask = (item < rows * members) & (channel < channels)
         weight = 1.0 if weight_ptr is None else _read(weight_ptr, channel, mask)
         total += weight * _read(partials_ptr, at, mask)
         along += weight * _read(partials_ptr, at + channels, mask)
-    return tl.sum(total, 1)[:, None], tl.sum(along, 1)[:, None]
+    return tl.sum(total, 0)[None, :], tl.sum(along, 0)[None, :]
 
 
 @kernel(counters=["samples", "rows"])
@@ -243,7 +261,7 @@ def _merge_sums(
     """The first programs sum 8 channels over all samples; the rest, groups within one sample."""
     program, first_for_groups = tl.program_id(0), tl.cdiv(channels, 8)
     if program < first_for_groups:
-        channel = program * 8 + tl.arange(0, 8)[:, None]
+        channel = program * 8 + tl.arange(0, 8)[None, :]
         dbias, dweight = _add_rows(
             partials_ptr, None, 0, samples * rows, channel, channels, 1, 8, 128
         )
@@ -253,11 +271,11 @@ def _merge_sums(
             tl.store(dbias_ptr + channel, dbias, channel < channels)
     else:
         sample, _, group = _share(program - first_for_groups, groups, 1, GROUPS, True)
+        members = 1 if GROUPS > 1 else channels // groups
         total, along = _add_rows(
-            partials_ptr, weight_ptr, sample * rows, rows, group, channels, channels // groups,
-            GROUPS, ITEMS,
-        )  # fmt: skip
-        share = _of_group(statistics_ptr, sample, group, groups, groups, 2, 3)
+            partials_ptr, weight_ptr, sample * rows, rows, group, channels, members, GROUPS, ITEMS
+        )
+        share = _of_group(statistics_ptr, sample, group, groups, None, 2, 3)
         tl.store(means_ptr + sample * 2 * groups + group, total * share, group < groups)
         tl.store(means_ptr + (sample * 2 + 1) * groups + group, along * share, group < groups)
 
@@ -267,7 +285,7 @@ def _input_gradient(
     dy_ptr, x_ptr, statistics_ptr, weight_ptr, bias_ptr, means_ptr, dx_ptr, groups,
     outer, channels, inner, blocks, splits,
     ACTIVATION: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr, WIDE: tl.constexpr,
-    STAGES: tl.constexpr,
+    ODD: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     sample, split, channel = _share(program, channels, splits, CHANNELS, WIDE)
@@ -279,7 +297,9 @@ def _input_gradient(
         slope = _of_group(means_ptr, sample, channel, channels, groups, 1, 2) * invstd * invstd
     steps = tl.cdiv(blocks, splits)
     for step in tl.range(0, tl.minimum(steps, blocks - split * steps), num_stages=STAGES):
-        at, mask = _tile(sample, split * steps + step, channel, outer, channels, inner, POSITIONS)
+        at, mask = _tile(
+            sample, split * steps + step, channel, outer, channels, inner, POSITIONS, ODD
+        )
         centred = _read(x_ptr, at, mask) - mean
         dx = _before_activation(_read(dy_ptr, at, mask), centred * gain + shift, ACTIVATION) * gain
         if means_ptr is not None:
@@ -311,6 +331,7 @@ def _sweep(
         "CHANNELS": tile // positions,
         "POSITIONS": positions,
         "WIDE": samples * outer * channels * inner > 2**29,
+        "ODD": inner % 2 == 1,
         "STAGES": stages,
         "num_warps": warps,
     }
@@ -318,7 +339,12 @@ def _sweep(
     return (columns * splits,), arguments, constants
 
 
+def _grouping(sizes: Sizes, groups: int) -> int | None:
+    return None if groups == sizes[2] else groups
+
+
 def _merge_tile(channels: int, groups: int) -> tuple[int, int]:
+    """A tile has several groups only if each is one channel."""
     return (8, 128) if channels == groups else (1, 512)
 
 
@@ -364,7 +390,7 @@ def apply(
 ) -> None:
     grid, arguments, constants = _sweep(sizes, x.device, "apply")
     tensors = x, residual, statistics, weight, bias, y
-    _apply(grid, *tensors, groups, *arguments, ACTIVATION=activation, **constants)
+    _apply(grid, *tensors, _grouping(sizes, groups), *arguments, ACTIVATION=activation, **constants)
 
 
 def gradient_sums(
@@ -386,7 +412,9 @@ def gradient_sums(
     (samples, _, channels, _), rows = sizes, arguments[-1]
     partials = statistics.new_empty((samples, rows, 2, channels))
     tensors = dy, x, residual, statistics, weight, bias, dresidual, partials
-    _partial_sums(grid, *tensors, groups, *arguments, ACTIVATION=activation, **constants)
+    _partial_sums(
+        grid, *tensors, _grouping(sizes, groups), *arguments, ACTIVATION=activation, **constants
+    )
     tile, items = _merge_tile(channels, groups)
     _merge_sums(
         (ceil_div(channels, 8) + samples * ceil_div(groups, tile),),
@@ -409,4 +437,6 @@ def input_gradient(
 ) -> None:
     grid, arguments, constants = _sweep(sizes, x.device, "dx")
     tensors = dy, x, statistics, weight, bias, means, dx
-    _input_gradient(grid, *tensors, groups, *arguments, ACTIVATION=activation, **constants)
+    _input_gradient(
+        grid, *tensors, _grouping(sizes, groups), *arguments, ACTIVATION=activation, **constants
+    )

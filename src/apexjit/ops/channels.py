@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from apexjit.runtime import fallback
 from apexjit.runtime.lazy import LazyModule
@@ -66,12 +67,14 @@ def check_alike(name: str, tensor: Tensor | None, x: Tensor) -> None:
 
 def arrange(x: Tensor, axis: int, groups: int | None = None) -> tuple[Tensor, Layout]:
     """`x`, copied if the kernels cannot walk it, and its layout. Group norm gives `groups`."""
+    if groups is not None and (groups < 1 or x.shape[axis] % groups):
+        raise RuntimeError(f"{x.shape[axis]} channels cannot be divided into {groups} groups.")
     last = axis == -1
-    if not x.is_contiguous():
+    if not is_compiling() and not x.is_contiguous():  # the twins take any strides
         last = x.stride(axis) < x.stride(-2 if last else -1)
-        ordered = x.movedim(axis, -1 if last else 1)
-        if not ordered.is_contiguous():
-            x = ordered.contiguous().movedim(-1 if last else 1, axis)
+        place = x.dim() - 1 if last else 1
+        if not _is_contiguous_with(x, axis, place):
+            x = x.movedim(axis, place).contiguous().movedim(place, axis)
     shape = x.shape
     batch, channels, length = shape[0], shape[axis], prod(shape[2:] if axis == 1 else shape[1:-1])
     samples, batch = (1, batch) if groups is None else (batch, 1)
@@ -81,11 +84,26 @@ def arrange(x: Tensor, axis: int, groups: int | None = None) -> tuple[Tensor, La
     )
 
 
+def _is_contiguous_with(x: Tensor, axis: int, place: int) -> bool:
+    """`x.movedim(axis, place).is_contiguous()`, without the view, which would stop a replay."""
+    dims, expected = list(zip(x.shape, x.stride(), strict=True)), 1
+    dims.insert(place, dims.pop(axis))
+    for size, stride in reversed(dims):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
 def laid_out_as(x: Tensor, tensor: Tensor) -> Tensor:
     """`tensor`, which has the shape of the dense `x`, with its elements in the same order."""
-    if tensor.stride() == x.stride() or all(
-        ours == theirs or size == 1
-        for ours, theirs, size in zip(tensor.stride(), x.stride(), x.shape, strict=True)
+    if (
+        is_compiling()
+        or tensor.stride() == x.stride()
+        or all(
+            ours == theirs or size == 1
+            for ours, theirs, size in zip(tensor.stride(), x.stride(), x.shape, strict=True)
+        )
     ):
         return tensor
     return torch.empty_like(x, dtype=tensor.dtype).copy_(tensor)
@@ -264,7 +282,10 @@ def _grouped(x: Tensor, layout: Layout) -> Tensor:
 
 
 def _ungrouped(values: Tensor, x: Tensor, layout: Layout) -> Tensor:
-    return values.reshape(x.movedim(layout.axis, 1).shape).movedim(1, layout.axis).to(x.dtype)
+    # Always a new tensor. A Function's output cannot be changed in place if it is a view, and
+    # torch 2.11 compiles its gradient to zero if it comes from a cast that does nothing.
+    values = values.reshape(x.movedim(layout.axis, 1).shape).movedim(1, layout.axis)
+    return values.to(x.dtype, copy=True)
 
 
 def _positions(layout: Layout) -> tuple[int, ...]:
