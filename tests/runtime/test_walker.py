@@ -48,6 +48,15 @@ def test_a_twin_takes_long_tensors_in_pieces(monkeypatch):
     assert lists.max_norms(sources).tolist() == [300, 1, 0, 2]
 
 
+@pytest.mark.gpu
+def test_lists_that_are_seen_once_hold_no_table_of_chunks():
+    memory = torch.ones(2**27, dtype=F16, device="cuda")
+    before = torch.cuda.memory_allocated()
+    for shorter_by in range(8, 168, 8):
+        lists.scale(tensors := [memory[:-shorter_by]], tensors, 1)
+    assert torch.cuda.memory_allocated() - before < 100_000
+
+
 def test_no_tensor_is_kept_alive(device):
     tensor = torch.ones(8, device=device)
     lists.scale([tensor], [tensor], 2)

@@ -5,7 +5,7 @@ reuses its memory only after the launches that read it. One that a CUDA graph re
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import gcd
 from typing import NamedTuple
 
@@ -45,16 +45,23 @@ def keep_for_graphs(*tensors: torch.Tensor) -> None:
     _read_by_graphs.extend(tensors)
 
 
-def upload(table: torch.Tensor, queue: Queue) -> torch.Tensor:
-    """Copy a CPU tensor for the launches that follow on this queue, without waiting for it."""
+def upload(
+    table: torch.Tensor,
+    queue: Queue,
+    expand: Callable[[torch.Tensor], torch.Tensor] = lambda table: table,
+) -> torch.Tensor:
+    """Copy a CPU tensor for the launches that follow on this queue, without waiting for it.
+
+    `expand` then makes the final table from the copy, on the device.
+    """
     if queue.capturing:
         # Memory from the graph's own pool would be overwritten by its temporaries at each replay.
         with driver.aside(queue.device.index):
-            keep_for_graphs(uploaded := table.to(queue.device, non_blocking=True))
+            keep_for_graphs(uploaded := expand(table.to(queue.device, non_blocking=True)))
         return uploaded
-    if queue.device.type != "cuda":
-        return table
-    return table.pin_memory().to(queue.device, non_blocking=True)
+    if queue.device.type == "cuda":
+        table = table.pin_memory().to(queue.device, non_blocking=True)
+    return expand(table)
 
 
 class _AddressCache:
