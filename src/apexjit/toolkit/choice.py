@@ -11,7 +11,7 @@ from apexjit.doctor.facts import Facts
 from apexjit.doctor.live.compilers import Compiler, accepted_majors, inspect_compiler
 from apexjit.doctor.live.environment import Environment
 from apexjit.doctor.live.programs import ask, read
-from apexjit.doctor.live.toolkits import Toolkit, inspect_toolkit
+from apexjit.doctor.live.toolkits import Toolkit, clashes_with_glibc, inspect_toolkit
 from apexjit.doctor.live.torch_files import Torch
 from apexjit.doctor.releases import Family
 from apexjit.doctor.report import Finding, Fix
@@ -22,8 +22,6 @@ from apexjit.toolkit.errors import Failure, advised
 # The newest gcc whose output a libstdc++ can run, by its last GLIBCXX_3.4.N symbol version.
 _GCC_OF_GLIBCXX = {22: 6, 24: 7, 25: 8, 26: 9, 28: 10, 29: 11, 30: 12, 32: 13, 33: 14, 34: 15}
 _MAP_LIBSTDCXX = "import ctypes; ctypes.CDLL('libstdc++.so.6'); print(*open('/proc/self/maps'))"
-# From this glibc on, its sinpi and cospi clash with those in CUDA 12's headers.
-_CLASHING_GLIBC = Version("2.41")
 
 
 @dataclass
@@ -83,8 +81,8 @@ class Chooser:
         ]
         best = min(fitting, key=lambda each: self._compiler_rank(each, runtime), default=None)
         glibc = self.environment.python.glibc
-        clashes = glibc and glibc >= _CLASHING_GLIBC and toolkit.version.major == 12
-        if best and (not clashes or "conda" in best.path.name):
+        headers = replace(toolkit, home=layout.headers_and_libraries(toolkit.home))
+        if best and ("conda" in best.path.name or not clashes_with_glibc(headers, glibc)):
             return best
         # conda-forge's gcc brings the headers of an older glibc.
         majors = accepted("gcc")
@@ -97,7 +95,7 @@ class Chooser:
             self.downloads.append(download)
             return Compiler(download.program, "gcc", Version(str(major)))
         if best:
-            summary = f"CUDA {toolkit.version}'s headers may clash with those of glibc {glibc}."
+            summary = f"CUDA {toolkit.version}'s headers clash with those of glibc {glibc}."
             self._warn("glibc-header-clash", summary, obstacle)
             return best
         refused = next(iter(self.environment.compilers), None)

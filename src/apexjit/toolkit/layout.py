@@ -64,9 +64,7 @@ class LinkFolder:
 def cuda_home(toolkit: Toolkit, python: Python, poses_as: Version | None = None) -> LinkFolder:
     """Complete `toolkit` from torch's packages. With `poses_as`, nvcc reports that version."""
     home = toolkit.home.resolve()
-    own = list(
-        _files(home / "targets" / _TARGET if (home / "targets" / _TARGET).is_dir() else home)
-    )
+    own = list(_files(headers_and_libraries(home)))
     lent = list(_lent_by(python, toolkit.version))
     # Reversed, so that the first file of each name wins.
     links = dict(reversed([*own, *lent]))
@@ -78,6 +76,12 @@ def cuda_home(toolkit: Toolkit, python: Python, poses_as: Version | None = None)
     entry = cache.keyed(_KIND, f"cuda-{toolkit.version}", (home, poses_as, changeable, lent))
     nvcc = _nvcc_script(home / "bin" / "nvcc", toolkit.version, poses_as)
     return LinkFolder(entry, {**links, _ORIGIN: home}, {"bin/nvcc": nvcc})
+
+
+def headers_and_libraries(home: Path) -> Path:
+    """The folder with a toolkit's own `include` and `lib`. A conda prefix shares its top ones."""
+    target = home / "targets" / _TARGET
+    return target if target.is_dir() else home
 
 
 def still_missing(toolkit: Toolkit, python: Python) -> list[str]:
