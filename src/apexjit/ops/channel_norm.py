@@ -222,14 +222,14 @@ class ChannelNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> Gradients:
-        saved = ctx.saved_tensors
+        x, residual, statistics, weight, bias = ctx.saved_tensors
+        saved = x, residual, statistics, weight, bias
         norm, process_group, only_added, kernels = ctx.settings
         if torch.is_grad_enabled() and not is_compiling():
             dx, dresidual, dweight, dbias = _backward_with_graph(grad, *saved, norm, process_group)
         elif process_group is None:
             dx, dresidual, dweight, dbias = backward(grad, *saved, norm, kernels)
         else:
-            x, _, statistics, weight, bias = saved
             means, dresidual, dweight, dbias = _replayed_sums(grad, *saved, norm, kernels)
             dist.all_reduce(means, group=process_group)
             (dx,) = _replayed_dx(grad, x, dresidual, statistics, weight, bias, means, norm, kernels)
