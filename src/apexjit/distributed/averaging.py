@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, compress, cycle
-from operator import attrgetter, is_
+from operator import attrgetter, is_, methodcaller
 from typing import Any
 
 import torch
@@ -63,6 +63,11 @@ class Bucket:
     @torch.no_grad()
     def start(self) -> None:
         views, grads = self._views, self._gradients()
+        if any(map(_is_sparse, grads)):
+            raise RuntimeError(
+                "Sparse gradients cannot be reduced in buckets. Build the embedding with "
+                "`sparse=False`, or use torch.nn.parallel.DistributedDataParallel."
+            )
         if len(grads) == len(views):
             self._marks.fill_(1)
         else:
@@ -105,15 +110,11 @@ class Bucket:
         return None
 
     def _gradients(self) -> list[Tensor]:
-        grads = [grad for param in self.params if (grad := param.grad) is not None]
-        if any(map(_is_sparse, grads)):
-            raise RuntimeError(
-                "Sparse gradients cannot be reduced in buckets. Build the embedding with "
-                "`sparse=False`, or use torch.nn.parallel.DistributedDataParallel."
-            )
-        return grads
+        return [grad for grad in map(_grad, self.params) if grad is not None]
 
 
+_grad = attrgetter("grad")
+_values = methodcaller("values")
 _is_sparse = attrgetter("is_sparse")
 _traits = attrgetter("requires_grad", "dtype", "device", "shape")
 
@@ -130,7 +131,7 @@ class Census:
         self._traits = list(map(_traits, self.params))
 
     def _current_entries(self) -> list[object]:
-        return list(chain.from_iterable(table.values() for table in self._tables if table))
+        return list(chain.from_iterable(map(_values, filter(None, self._tables))))
 
     def holds(self) -> bool:
         entries = self._current_entries()
@@ -174,8 +175,8 @@ class Averager(BackwardObserver):
         self._arrivals = Arrivals()
 
     def gradient_ready(self, param: Tensor) -> None:
-        self._arrivals.add(param)
-        for index in self._countdown.arrive(param):
+        self._arrivals.append(key := id(param))
+        for index in self._countdown.arrive(key):
             self._buckets[index].start()  # type: ignore[index]
 
     def end_pass(self) -> None:

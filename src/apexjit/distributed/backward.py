@@ -117,19 +117,13 @@ class _Pass:
             self._observer.end_pass()
 
 
-class Arrivals:
-    """The order in which a pass's gradients came, from which buckets are cut."""
-
-    def __init__(self) -> None:
-        self._order: list[int] = []
-
-    def add(self, param: Tensor) -> None:
-        self._order.append(id(param))
+class Arrivals(list[int]):
+    """The ids of parameters, in the order of their gradients in a pass."""
 
     def agree(self, params: Sequence[Tensor], group: Group) -> tuple[list[Tensor], list[Tensor]]:
         """The parameters whose gradient came once on the first rank, in order; and the others."""
-        counts = Counter(self._order)
-        turns = {key: turn for turn, key in enumerate(self._order) if counts[key] == 1}
+        counts = Counter(self)
+        turns = {key: turn for turn, key in enumerate(self) if counts[key] == 1}
         agreed = first_ranks([turns.get(id(p), -1) for p in params], params[0].device, group)
         ordered = sorted(range(len(params)), key=agreed.__getitem__)
         irregular = agreed.count(-1)
@@ -149,13 +143,16 @@ class Countdown:
         self.released = 0
         self.overtaken = False  # a gradient grew after its bucket had left
 
-    def arrive(self, param: Tensor) -> Sequence[int]:
-        """The buckets that may leave now."""
-        first, index = self.released, self._bucket_of.get(id(param))
-        if index is None:
+    def arrive(self, key: int) -> Sequence[int]:
+        """The buckets that may leave now that the parameter with this id has its gradient."""
+        if (index := self._bucket_of.get(key)) is None:
             return ()
+        awaited = self._awaited[index]
+        awaited.discard(key)
+        if awaited:
+            return ()
+        first = self.released
         self.overtaken |= index < first
-        self._awaited[index].discard(id(param))
         while self.released < len(self._awaited) and not self._awaited[self.released]:
             self.released += 1
         return range(first, self.released)

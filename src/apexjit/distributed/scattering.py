@@ -105,8 +105,8 @@ class Scatterer(BackwardObserver):
         self._arrivals, self._round_due = Arrivals(), True
 
     def gradient_ready(self, param: Tensor) -> None:
-        self._arrivals.add(param)
-        for index in self._countdown.arrive(param) if self._agreed else ():
+        self._arrivals.append(key := id(param))
+        for index in self._countdown.arrive(key) if self._agreed else ():
             if self._reducing:
                 self._reduce(self._early[index])
             else:
