@@ -22,7 +22,8 @@ def _forward(
 
 @torch.no_grad()
 def _backward(dout: Tensor, kept: Tensor, *saved: Any) -> list[Tensor]:
-    gradients = norm.backward(dout, kept, *(*saved, kept.dtype, True))
+    saved += kept.dtype, True
+    gradients = norm.backward(dout, kept, *saved)
     return [gradient for gradient in gradients if gradient is not None]
 
 
@@ -66,9 +67,8 @@ def backward(
     memory_efficient: bool = False,
     /,
 ) -> Tensor:
-    return _backward(dout, kept, mean, invvar, shape, None, None, epsilon, False, memory_efficient)[
-        0
-    ]
+    (dx,) = _backward(dout, kept, mean, invvar, shape, None, None, epsilon, False, memory_efficient)
+    return dx
 
 
 def backward_affine(
@@ -95,9 +95,8 @@ def rms_backward(
     memory_efficient: bool = False,
     /,
 ) -> Tensor:
-    return _backward(dout, kept, None, invvar, shape, None, None, epsilon, True, memory_efficient)[
-        0
-    ]
+    (dx,) = _backward(dout, kept, None, invvar, shape, None, None, epsilon, True, memory_efficient)
+    return dx
 
 
 def rms_backward_affine(

@@ -78,6 +78,15 @@ def test_a_captured_step_equals_an_ordinary_one(level):
     assert len(calls) <= 9, "two recordings with their warm-ups, and the short batch"
 
 
+def test_a_recording_tells_apart_arguments_in_another_order_and_refuses_arrays():
+    _, optimizer = initialize(Sum(), optimizer=CAPTURABLE)
+    conditions, x = amp.capture(print, optimizer)._conditions, torch.ones(2)
+    assert conditions([{"a": x, "b": x}]) == conditions([{"a": x + 1, "b": x}])
+    assert conditions([{"a": x, "b": x}]) != conditions([{"b": x, "a": x}])
+    with pytest.raises(TypeError, match=r"ndarray.*as_tensor"):
+        conditions([x.numpy()])
+
+
 def test_capture_refuses_an_optimizer_that_needs_the_host():
     _, optimizer = initialize(Sum(), optimizer=FusedAdam)
     with pytest.raises(RuntimeError, match="capturable=True"):

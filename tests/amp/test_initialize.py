@@ -132,6 +132,32 @@ def test_a_second_call_leaves_the_first_optimizer_its_scaler():
     assert [entry["loss_scale"] for entry in amp.state_dict().values()] == [4, 32768]
 
 
+def test_the_scalers_of_finished_runs_are_not_saved():
+    runs = []
+    for loss_scale in 2, 4, 8:
+        model, optimizer = initialize(Sum(), loss_scale=loss_scale)
+        backward(model(0.25), optimizer)
+        runs.append(optimizer)
+    assert amp.state_dict() == {"loss_scaler0": {"loss_scale": 8, "unskipped": 1}}
+
+
+def test_a_checkpoint_loaded_first_reaches_every_call_with_an_optimizer():
+    saved = {f"loss_scaler{i}": {"loss_scale": 4.0 + 4 * i, "unskipped": i} for i in range(2)}
+    amp.load_state_dict(saved)
+    for _ in range(2):
+        amp.initialize(Sum(), opt_level="O2")
+    runs = [initialize(Sum()) for _ in range(2)]
+    assert [run[1]._amp_stash.scalers[0].loss_scale() for run in runs] == [8, 4]
+    assert amp.state_dict() == saved
+
+
+def test_a_lazy_module_is_refused_before_it_is_cast():
+    model = nn.Sequential(nn.Linear(2, 2), nn.LazyLinear(2))
+    with pytest.raises(RuntimeError, match="Run the model once"):
+        initialize(model)
+    assert model[0].weight.dtype is F32
+
+
 def test_a_later_call_for_a_model_alone_keeps_the_scalers():
     _, optimizer = initialize(Sum(), loss_scale=8)
     amp.initialize(Sum(), opt_level="O2")

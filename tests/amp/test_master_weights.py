@@ -1,4 +1,6 @@
+import copy
 import itertools
+import pickle
 import warnings
 
 import pytest
@@ -121,6 +123,55 @@ def test_loading_works_in_any_order(order, tmp_path):
             parts[name].load_state_dict(saved[name])
     train(model, optimizer, range(2, 4))
     assert_same(snapshot(model, optimizer), unbroken)
+
+
+@pytest.mark.parametrize("order", ["optimizer model thaw", "thaw model optimizer"])
+def test_a_parameter_that_starts_frozen_resumes_in_full_precision(order):
+    model, optimizer = initialize(network(), optimizer=torch.optim.Adam, lr=0.01)
+    train(model, optimizer, range(2))
+    frozen = network().requires_grad_(False)
+    frozen, other = initialize(frozen, optimizer=torch.optim.Adam)
+    actions = {
+        "thaw": frozen.requires_grad_,
+        "model": lambda: frozen.load_state_dict(model.state_dict()),
+        "optimizer": lambda: other.load_state_dict(optimizer.state_dict()),
+    }
+    for name in order.split():
+        actions[name]()
+    assert_same(snapshot(frozen, other), snapshot(model, optimizer))
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_model_copied_with_its_optimizer_goes_on_after_initialize(dtype, clone):
+    options = {"half_dtype": dtype, "loss_scale": 8}
+    original = initialize(network(), optimizer=torch.optim.Adam, lr=0.01, **options)
+    train(*original, range(2))
+    twin = amp.initialize(*clone(original), opt_level="O2", **options)
+    for run in original, twin:
+        train(*run, range(2, 4))
+    assert_same(snapshot(*twin), snapshot(*original))
+
+
+def test_a_checkpoint_has_the_masters_of_the_newest_optimizer():
+    model, replaced = network(), []
+    for _ in range(4):
+        model, optimizer = initialize(model, half_dtype=BF16, lr=0.1)
+        train(model, optimizer, range(1))
+        assert_same(model.state_dict()["0.weight"], next(amp.master_params(optimizer)))
+        replaced.append(optimizer)
+
+
+def test_a_layer_added_later_saves_and_loads_its_masters():
+    def extended():
+        model, optimizer = initialize(network(), lr=0.1)
+        optimizer.add_param_group({"params": model.append(nn.Linear(8, 8).half())[-1].parameters()})
+        return model, optimizer
+
+    (model, optimizer), (other, other_optimizer) = extended(), extended()
+    train(model, optimizer, range(2))
+    other.load_state_dict(model.state_dict())
+    assert_same(list(amp.master_params(other_optimizer)), list(amp.master_params(optimizer)))
 
 
 def test_the_resume_recipe_of_bert_works():

@@ -31,6 +31,16 @@ class Batch:
         return Batch(self.tensor.to(dtype))
 
 
+class Attributes(dict):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.__dict__ = self
+
+
+class Dotted(dict):
+    __getattr__ = dict.get
+
+
 class Echo(nn.Module):
     def forward(self, value, *, other=None):
         self.saw = value, other
@@ -42,6 +52,8 @@ CONTAINERS = {
     "namedtuple": (lambda t: Pair(t, 2), lambda c: c.first),
     "ordered": (lambda t: OrderedDict(a=t), lambda c: c["a"]),
     "default": (lambda t: defaultdict(list, a=t), lambda c: c["a"]),
+    "attributes": (lambda t: Attributes(a=t), lambda c: c.a),
+    "dotted": (lambda t: Dotted(a=t), lambda c: c.a),
     "user dict": (lambda t: UserDict(a=t), lambda c: c["a"]),
     "read-only": (lambda t: MappingProxyType({"a": t}), lambda c: c["a"]),
     "deque": (lambda t: deque([t], 3), lambda c: c[0]),
@@ -143,6 +155,25 @@ def test_the_model_compiles_into_one_graph(real_device, level):
     train(compiled, optimizer, range(2))
     x = torch.randn(12, 8, device=real_device)
     torch.testing.assert_close(compiled(x), model(x), rtol=1e-2, atol=1e-2)
+    torch.compiler.reset()
+
+
+def test_a_whole_step_may_be_compiled():
+    original, results = network(), []
+    for wrap in (lambda step: step), torch.compile(backend="eager"):
+        # A power of two, since Dynamo rounds the product in SGD's fused multiply-add.
+        model, optimizer = initialize(copy.deepcopy(original), lr=0.125, loss_scale=8)
+
+        @wrap
+        def step(x, model=model, optimizer=optimizer):
+            optimizer.zero_grad()
+            backward(model(x).square().mean(), optimizer)
+            optimizer.step()
+
+        for _ in range(2):
+            step(torch.eye(8))
+        results.append(model.state_dict())
+    assert_same(*results)
     torch.compiler.reset()
 
 

@@ -18,10 +18,13 @@ def own_amp():
 
 
 @on_ranks(worlds=PAIRS)
-def test_ranks_that_start_apart_get_the_same_masters(rank):
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adagrad])
+def test_ranks_that_start_apart_get_the_same_masters(rank, kind):
     torch.manual_seed(rank.index)
     with own_amp():
-        model, optimizer = initialize(network(rank.device), lr=0.1, loss_scale=8)
+        initialize(Sum())
+        amp.load_state_dict(amp.state_dict())  # an earlier run's resuming says nothing of this one
+        model, optimizer = initialize(network(rank.device), "O2", kind, lr=0.1, loss_scale=8)
         wrapped = DistributedDataParallel(model)
         backward(wrapped(torch.randn(6, 8, device=rank.device)).square().mean(), optimizer)
         optimizer.step()

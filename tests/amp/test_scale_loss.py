@@ -1,10 +1,12 @@
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
 from apex import amp
 from apex.amp import _amp_state
-from apex.optimizers import FusedSGD
+from apex.optimizers import FusedAdam, FusedSGD
 from support.precision import INF, Sum, backward, gradients, initialize, scale, values
 
 SCALED = [("O1", {}), ("O2", {}), ("O2", {"loss_scale": 1}), ("O3", {"loss_scale": 4})]
@@ -116,6 +118,16 @@ def test_an_unchecked_overflow_is_not_forgotten(real_device, level, checked_late
     assert (values([model.weight]), scale()) == ({0.75}, 2**15)
 
 
+def test_an_unchecked_overflow_on_the_device_skips_one_step_only():
+    model, optimizer = initialize(Sum(), optimizer=partial(FusedAdam, capturable=True), lr=0.25)
+    for slope in INF, 0.25, 0.25:
+        optimizer.zero_grad()
+        backward(model(slope), optimizer, delay_overflow_check=True)
+        optimizer.step()
+    assert values([model.weight]) == {0.5}
+    assert amp.state_dict() == {"loss_scaler0": {"loss_scale": 2**15, "unskipped": 0}}
+
+
 def test_a_script_may_check_for_overflow_itself_as_bert_does():
     model, optimizer = initialize(Sum())
     scaler, own_flag = _amp_state.loss_scalers[0], torch.zeros(1, dtype=torch.int32)
@@ -174,6 +186,64 @@ def test_zero_grad_may_come_inside_the_block(level):
             optimizer.zero_grad()
             scaled.backward()
     assert gradients(optimizer) == {0.25}
+
+
+@both_dynamic_levels
+@pytest.mark.parametrize("delayed", [False, True])
+def test_the_models_zero_grad_discards_the_passes_so_far(level, delayed):
+    model, optimizer = initialize(Sum(), level)
+    backward(model(0.25), optimizer)
+    backward(model(0.25), optimizer, delay_unscale=delayed)
+    model.zero_grad()
+    backward(model(0.125), optimizer)
+    assert gradients(optimizer) == {0.125}
+
+
+def test_a_pass_that_misses_the_model_keeps_the_masters_gradients():
+    model, optimizer = initialize(nn.Linear(1, 1, bias=False))
+    for loss in model.weight.sum(), torch.ones((), requires_grad=True), model.weight.sum():
+        backward(loss.float() / 8, optimizer)
+    assert gradients(optimizer) == {0.25}
+
+
+@pytest.mark.parametrize("optimizers", [1, 3])
+def test_gradients_that_share_memory_are_unscaled_once(optimizers):
+    a, b, c = model = nn.ParameterList([torch.ones(2), torch.ones(2), torch.ones(4)])
+    optimizers = [torch.optim.SGD(list(model)[i::optimizers], lr=1) for i in range(optimizers)]
+    amp.initialize(model, optimizers, opt_level="O1")
+    backward((0.25 * (torch.cat([a, b]) + c[None])).sum(), optimizers)
+    assert values(param.grad for param in model) == {0.25}
+
+
+@both_dynamic_levels
+def test_blocks_may_be_nested_if_they_share_their_scale(level):
+    model, optimizer = initialize(Sum(), level, num_losses=2)
+    with amp.scale_loss(model(0.25), optimizer) as outer:
+        outer.backward()
+        backward(model(0.125), optimizer)
+        with pytest.raises(RuntimeError, match="same loss_id"):
+            backward(model(0.125), optimizer, loss_id=1)
+    assert gradients(optimizer) == {0.375}
+
+
+@both_dynamic_levels
+def test_a_step_inside_the_block_is_refused(level):
+    model, optimizer = initialize(Sum(), level)
+    with (
+        pytest.raises(RuntimeError, match="inside the scale_loss block"),
+        amp.scale_loss(model(0.25), optimizer) as scaled,
+    ):
+        scaled.backward()
+        optimizer.step()
+    optimizer.step()
+    assert values(model.parameters()) == {0, 1}
+
+
+def test_a_step_says_so_if_its_masters_never_get_gradients():
+    model, optimizer = initialize(Sum(), half_dtype=torch.bfloat16)
+    model(0.25).backward()
+    with pytest.warns(UserWarning, match="never been listed in amp.scale_loss"):
+        optimizer.step()
 
 
 @both_dynamic_levels

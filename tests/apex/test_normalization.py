@@ -187,3 +187,16 @@ def test_forward_mode_derivatives(device):
         dual = ad.make_dual(x.detach(), tangent)
         expected = reference(dual, layer.weight, layer.bias, rms=False, eps=1e-5)
         torch.testing.assert_close(ad.unpack_dual(layer(dual)), ad.unpack_dual(expected))
+
+
+def test_a_gradient_of_zeros_that_has_no_memory(device):
+    x = torch.randn(3, *SHAPE, device=device, requires_grad=True)
+    FusedLayerNorm(SHAPE, device=device)(x).sgn().sum().backward()
+    assert not x.grad.any()
+
+
+def test_a_module_pickled_before_memory_efficient_existed_runs():
+    layer, x = FusedLayerNorm(8), torch.randn(2, 8)
+    expected = layer(x)
+    del layer.memory_efficient
+    assert layer(x).equal(expected)

@@ -105,6 +105,24 @@ def test_gradients_add_up_across_a_change_of_scale():
     assert optimizer.inspect_master_grad_data() is None
 
 
+def test_gradients_are_unscaled_once_and_by_the_scale_that_they_have():
+    model, optimizer = wrapped(static_loss_scale=8)
+    optimizer.backward(model(0.25), update_master_grads=False)
+    optimizer.loss_scale = 2
+    for _ in range(2):
+        optimizer.update_master_grads()
+        assert values(optimizer.inspect_master_grad_data()[0]) == {0.25}
+
+
+def test_a_script_may_scale_the_loss_itself():
+    model, optimizer = wrapped(static_loss_scale=8)
+    for optimizer.loss_scale in 8, 2:
+        model.zero_grad()
+        (model(0.25) * optimizer.loss_scale).backward()
+        optimizer.update_master_grads()
+        assert values(optimizer.inspect_master_grad_data()[0]) == {0.25}
+
+
 def test_a_closure_is_run_again_until_it_does_not_overflow():
     model, optimizer = wrapped(inner=torch.optim.LBFGS, dynamic_loss_scale=True, verbose=False)
 

@@ -14,13 +14,13 @@ if TYPE_CHECKING:
     from apex.amp._options import Properties
     from apex.amp._stash import AmpOptimizerState
     from apex.amp.handle import AmpHandle
-    from apex.amp.scaler import LossScaler
+    from apex.amp.scaler import Scalers
 
 
 class AmpState:
     # Scripts test for these with `hasattr`, so they are absent until `initialize` has run.
     opt_properties: "Properties"
-    loss_scalers: "list[LossScaler]"
+    loss_scalers: "Scalers"
     min_loss_scale: float | None
     max_loss_scale: float
     handle: "AmpHandle"
@@ -29,10 +29,9 @@ class AmpState:
         self.hard_override = False
         self.allow_incoming_model_not_fp32 = False
         self.verbosity = 1
-        # Those of earlier calls to `initialize`, newest first, for as long as optimizers use them.
-        self.earlier_scalers: list[ReferenceType[LossScaler]] = []
+        # Those of each call to `initialize`, newest first, for as long as optimizers hold them.
+        self.all_scalers: list[ReferenceType[Scalers]] = []
         self.early_checkpoint: dict[str, Any] | None = None  # loaded before `initialize`
-        self.resumed = False
 
     def reset(self) -> None:
         """Forget every call to amp, and leave torch as it was."""

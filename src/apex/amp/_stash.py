@@ -1,6 +1,7 @@
 """Attaches amp to an optimizer, with the private members that training scripts rely on."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any
@@ -8,10 +9,11 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from apex.amp._amp_state import _amp_state, maybe_print
-from apex.amp.scaler import LossScaler
+from apex.amp._amp_state import maybe_print
+from apex.amp.scaler import Scalers
 from apexjit.precision import HALF_DTYPES
 from apexjit.precision.distributed import is_distributed
+from apexjit.precision.masters import COPIED_PAIRS
 from apexjit.precision.optimizer import ScaledOptimizer
 from apexjit.precision.scaling import LossScale
 
@@ -24,7 +26,7 @@ class AmpOptimizerState(ScaledOptimizer):
     def __init__(
         self,
         optimizer: Optimizer,
-        scalers: list[LossScaler],
+        scalers: Scalers,
         master_weights: bool,
         originals: Mapping[int, Tensor],
     ) -> None:
@@ -38,15 +40,29 @@ class AmpOptimizerState(ScaledOptimizer):
         _route(optimizer, "step", self.step)
         _route(optimizer, "zero_grad", self.zero_grad)
         _route(optimizer, "add_param_group", self._add_param_group)
+        if self.weights.enabled and isinstance(optimizer, Optimizer):
+            _route(optimizer, "load_state_dict", self._load_state_dict)
+            _route(optimizer, "__getstate__", self._state_for_copies)
 
     def start(self) -> None:
         """Called before each backward pass."""
+        self.scalers.used, self.scalers.retired = True, False
         if not self._started:
             self._started = True
             # DistributedDataParallel broadcasts the 16-bit weights alone. Unless every rank has
             # loaded a checkpoint, only masters that hold nothing more are sure to be the same.
-            if is_distributed() and not (_amp_state.resumed or self.optimizer.state):
+            if is_distributed() and not (self.scalers.restored or _has_stepped(self.optimizer)):
                 self.weights.round()
+
+    def step(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self._started and self._would_ignore_gradients():
+            warnings.warn(
+                f"This {type(self.optimizer).__name__} has never been listed in amp.scale_loss, so "
+                "its master weights have no gradients and will not change. Call backward inside "
+                "`with amp.scale_loss(loss, optimizers) as scaled_loss:`.",
+                stacklevel=3,
+            )
+        return super().step(own, *args, **kwargs)
 
     def report_skip(self, scaler: LossScale | None) -> None:
         for index, each in enumerate(self.scalers):
@@ -101,6 +117,18 @@ class AmpOptimizerState(ScaledOptimizer):
     def _direct(self, *, half: bool) -> list[Tensor]:
         return [p for p in self.weights.direct if (p.dtype in HALF_DTYPES) == half]
 
+    def _would_ignore_gradients(self) -> bool:
+        pairs = zip(self.weights.halves, self.weights.masters, strict=True)
+        return any(half.grad is not None and master.grad is None for half, master in pairs)
+
+    def _load_state_dict(self, own: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        self.weights.expect(state_dict)
+        return own(state_dict, *args, **kwargs)
+
+    def _state_for_copies(self, own: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Lets `initialize` join a copy's masters to the model that was copied with it."""
+        return own() | {COPIED_PAIRS: (self.weights.halves, self.weights.masters)}
+
     def _copy_to_model(self) -> None:
         self.weights.refresh()
         self.weights.publish()
@@ -113,6 +141,12 @@ class AmpOptimizerState(ScaledOptimizer):
             self.optimizer.param_groups.pop()
             raise
         self.weights.refresh()
+
+
+def _has_stepped(optimizer: Optimizer) -> bool:
+    """Some optimizers, such as Adagrad, have state from the start."""
+    states = (state for state in optimizer.state.values() if isinstance(state, dict))
+    return any(state and state.get("step", 1) != 0 for state in states)
 
 
 def _route(optimizer: Optimizer, name: str, replacement: Callable[..., Any]) -> None:

@@ -14,8 +14,9 @@ from apex.amp import _options
 from apex.amp._amp_state import _amp_state, master_params, maybe_print, stash_of, warn_or_err
 from apex.amp._stash import AmpOptimizerState
 from apex.amp.amp import start_casts
-from apex.amp.scaler import LossScaler
+from apex.amp.scaler import LossScaler, Scalers
 from apexjit.precision import HALF_DTYPES, casts, distributed
+from apexjit.precision.masters import COPIED_PAIRS
 from apexjit.precision.models import CastingForward, cast_network, device_types, save_in_float32
 
 
@@ -81,12 +82,14 @@ def initialize(
     if num_losses < 1:
         raise ValueError(f"num_losses must be at least 1, but is {num_losses}.")
     models, optimizers = _checked_models(models), _checked_optimizers(optimizers)
+    if not any(COPIED_PAIRS in vars(optimizer) for optimizer in optimizers):
+        _check_not_cast(models)
     if options.master_weights:
         _check_replaceable(optimizers)
-    scalers = [
+    scalers = Scalers(
         LossScaler(options.loss_scale, min_loss_scale=min_loss_scale, max_loss_scale=max_loss_scale)
         for _ in range(num_losses)
-    ]
+    )
 
     _amp_state.verbosity, _amp_state.opt_properties = verbosity, options
     _amp_state.min_loss_scale, _amp_state.max_loss_scale = min_loss_scale, max_loss_scale
@@ -107,8 +110,12 @@ def initialize(
             if scaler.dynamic and all(stash.skips_on_device for stash in stashes):
                 scaler.keep_on_device(params[0].device)
     # A later call for a model alone, such as a teacher, leaves training as it is.
-    if optimizers or not _scalers_in_use():
+    if optimizers or not _calls():
         _publish(scalers)
+    if (entries := _amp_state.early_checkpoint) is not None:
+        _restore(entries)
+        if optimizers and len(_saved_scalers()) >= len(entries):  # or another call is to come
+            _amp_state.early_checkpoint = None
     if autocast:
         start_casts(autocast, [kind for model in models for kind in device_types(model)], False)
     else:
@@ -128,13 +135,12 @@ def state_dict(destination: MutableMapping[str, Any] | None = None) -> MutableMa
 def load_state_dict(state_dict: Mapping[str, Any]) -> None:
     """Restore the loss scalers, in order. It may be called before `initialize`."""
     entries = {key: entry for key, entry in state_dict.items() if "loss_scaler" in key}
-    _amp_state.resumed = True
     if not hasattr(_amp_state, "opt_properties"):
         _amp_state.early_checkpoint = entries
     elif scalers := _saved_scalers():
         if len(entries) != len(scalers):
             print(f"Warning: loading {len(entries)} loss scalers, but amp has {len(scalers)}.")
-        _restore(scalers, entries)
+        _restore(entries)
     else:
         return
     if unexpected := [key for key in state_dict if key not in entries]:
@@ -151,6 +157,11 @@ def _checked_models(models: Any) -> list[nn.Module]:
                 f"The model is already wrapped in {type(model).__name__}. Call amp.initialize "
                 "first, and wrap the model that it returns."
             )
+    return list(dict.fromkeys(listed))
+
+
+def _check_not_cast(models: list[nn.Module]) -> None:
+    for model in models:
         tensors = chain(model.named_parameters(), model.named_buffers())
         half = next((name for name, tensor in tensors if tensor.dtype is torch.float16), None)
         if half and not _amp_state.allow_incoming_model_not_fp32:
@@ -158,7 +169,6 @@ def _checked_models(models: Any) -> list[nn.Module]:
                 f"The model's {half!r} is already float16. Pass amp.initialize a float32 model, "
                 "once, and leave the casts to it."
             )
-    return list(dict.fromkeys(listed))
 
 
 def _checked_optimizers(optimizers: Any) -> list[Optimizer]:
@@ -184,8 +194,13 @@ def _checked_optimizers(optimizers: Any) -> list[Optimizer]:
 
 
 def _check_replaceable(optimizers: list[Optimizer]) -> None:
-    """Masters would never be updated by an inner optimizer with lists of its own."""
     for optimizer in optimizers:
+        if any(map(nn.parameter.is_lazy, master_params(optimizer))):
+            raise RuntimeError(
+                "A lazy module's parameters cannot be given master weights until they have shapes. "
+                "Run the model once before amp.initialize."
+            )
+        # Masters would never be updated by an inner optimizer with lists of its own.
         lists = {id(group["params"]) for group in optimizer.param_groups}
         inner = getattr(optimizer, "optim", optimizer)
         if any(id(group["params"]) not in lists for group in inner.param_groups):
@@ -219,7 +234,7 @@ def _prepare_model(
 def _prepare_optimizer(
     optimizer: Optimizer,
     options: _options.Properties,
-    scalers: list[LossScaler],
+    scalers: Scalers,
     originals: dict[int, torch.Tensor],
 ) -> AmpOptimizerState:
     stash = AmpOptimizerState(optimizer, scalers, bool(options.master_weights), originals)
@@ -228,27 +243,29 @@ def _prepare_optimizer(
     return stash
 
 
-def _scalers_in_use() -> list[LossScaler]:
-    earlier = (reference() for reference in _amp_state.earlier_scalers)
-    return [*getattr(_amp_state, "loss_scalers", ()), *filter(None, earlier)]
+def _calls() -> list[Scalers]:
+    return [scalers for reference in _amp_state.all_scalers if (scalers := reference())]
+
+
+def _publish(scalers: Scalers) -> None:
+    earlier = _calls()
+    for each in earlier:
+        each.retired = each.used
+    _amp_state.loss_scalers = scalers
+    _amp_state.all_scalers = list(map(weakref.ref, [scalers, *earlier]))
 
 
 def _saved_scalers() -> list[LossScaler]:
     options = getattr(_amp_state, "opt_properties", None)
-    return _scalers_in_use() if options and options.enabled else []
+    calls = _calls() if options and options.enabled else []
+    while calls and calls[-1].retired:  # from the end alone, so that the others keep their places
+        calls.pop()
+    return list(chain.from_iterable(calls))
 
 
-def _publish(scalers: list[LossScaler]) -> None:
-    _amp_state.earlier_scalers = [weakref.ref(scaler) for scaler in _scalers_in_use()]
-    _amp_state.loss_scalers = scalers
-    if (entries := _amp_state.early_checkpoint) is not None:
-        in_use = _scalers_in_use()
-        _restore(in_use, entries)
-        if len(in_use) >= len(entries):  # otherwise another call to `initialize` is to come
-            _amp_state.early_checkpoint = None
-
-
-def _restore(scalers: list[LossScaler], entries: Mapping[str, Any]) -> None:
+def _restore(entries: Mapping[str, Any]) -> None:
     saved = [(entry["loss_scale"], entry["unskipped"]) for entry in entries.values()]
-    for scaler, state in zip(scalers, saved, strict=False):
+    places = [(scalers, scaler) for scalers in _calls() for scaler in scalers]
+    for (scalers, scaler), state in zip(places, saved, strict=False):
         scaler.restore(*state)
+        scalers.restored = True

@@ -131,6 +131,14 @@ class LossScaler(LossScale):
         self.restore(state["_loss_scale"], state["_unskipped"])
 
 
+class Scalers(list[LossScaler]):
+    """Those of one call to `initialize`, one for each loss."""
+
+    restored = False  # from a checkpoint
+    used = False
+    retired = False  # used before a later call, and not since
+
+
 def _present(*columns: Gradients) -> list[Any]:
     """The lists, less the positions where the first has None."""
     rows = [row for row in zip(*columns, strict=True) if row[0] is not None]

@@ -22,13 +22,8 @@ class FusedLayerNormAffineFunction(norm.Norm):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        settings = (
-            normalized_shape,
-            eps,
-            False,
-            norm.output_dtype(input, weight, rms=False, mixed=False),
-            memory_efficient,
-        )
+        dtype = norm.output_dtype(input, weight, rms=False, mixed=False)
+        settings = normalized_shape, eps, False, dtype, memory_efficient
         return norm.forward_and_save(ctx, input, weight, bias, *settings)[0]
 
 
@@ -43,13 +38,8 @@ class FusedLayerNormAffineMixedDtypesFunction(norm.Norm):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        settings = (
-            normalized_shape,
-            eps,
-            False,
-            norm.output_dtype(input, weight, rms=False, mixed=True),
-            memory_efficient,
-        )
+        dtype = norm.output_dtype(input, weight, rms=False, mixed=True)
+        settings = normalized_shape, eps, False, dtype, memory_efficient
         return norm.forward_and_save(ctx, input, weight, bias, *settings)[0]
 
 
@@ -76,13 +66,8 @@ class FusedRMSNormAffineFunction(norm.Norm):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        settings = (
-            normalized_shape,
-            eps,
-            True,
-            norm.output_dtype(input, weight, rms=True, mixed=False),
-            memory_efficient,
-        )
+        dtype = norm.output_dtype(input, weight, rms=True, mixed=False)
+        settings = normalized_shape, eps, True, dtype, memory_efficient
         return norm.forward_and_save(ctx, input, weight, None, *settings)[0]
 
 
@@ -96,13 +81,8 @@ class FusedRMSNormAffineMixedDtypesFunction(norm.Norm):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        settings = (
-            normalized_shape,
-            eps,
-            True,
-            norm.output_dtype(input, weight, rms=True, mixed=True),
-            memory_efficient,
-        )
+        dtype = norm.output_dtype(input, weight, rms=True, mixed=True)
+        settings = normalized_shape, eps, True, dtype, memory_efficient
         return norm.forward_and_save(ctx, input, weight, None, *settings)[0]
 
 

@@ -39,7 +39,8 @@ def _backward(grad: Tensor, kept: Tensor, *saved: Any) -> Any:
             "function, and backpropagate with `create_graph=True`."
         )
     with torch.no_grad():
-        return norm.backward(grad, kept, *(*saved, kept.dtype, True))
+        saved += kept.dtype, True
+        return norm.backward(grad, kept, *saved)
 
 
 @_torch_op("Tensor input, Tensor weight, Tensor bias, SymInt[] normalized_shape", results=3)

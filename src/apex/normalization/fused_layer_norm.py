@@ -139,6 +139,7 @@ class _FusedNorm(nn.Module):
     __constants__ = ("_rms", "_mixed", "normalized_shape", "eps")
     _rms = False
     _mixed = False
+    memory_efficient = False  # for modules that an older Apex pickled
     weight: Tensor
     bias: Tensor
 

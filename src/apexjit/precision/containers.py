@@ -33,6 +33,14 @@ def leaves(value: Any) -> list[Any]:
     return [value] if items is None else [leaf for _, item in items for leaf in leaves(item)]
 
 
+def outline(value: Any, describe: Callable[[Any], object]) -> object:
+    """The keys of nested containers, in order, with a description in place of each leaf."""
+    items = _items(value)
+    if items is None:
+        return describe(value)
+    return [(key, outline(item, describe)) for key, item in items]
+
+
 def _items(value: Any) -> list[tuple[Any, Any]] | None:
     if isinstance(value, (Tensor, *_ATOMS)):
         return None
@@ -68,10 +76,15 @@ def _with_items(mapping: Any, changes: dict[Any, Any]) -> Any:
     if type(mapping) is dict:
         return {**mapping, **changes}
     if isinstance(mapping, (dict, UserDict)):
-        changed = copy.copy(mapping)
-        for key, item in changes.items():
-            changed[key] = item
-        return changed
+        try:
+            changed: Any = copy.copy(mapping)
+            if getattr(mapping, "__dict__", None) is mapping:  # its keys double as attributes
+                changed.__dict__ = changed
+            for key, item in changes.items():
+                changed[key] = item
+            return changed
+        except (KeyError, TypeError):  # it is read-only, or its `__getattr__` defeats `copy`
+            pass
     try:
         return type(mapping)({**mapping, **changes})
     except TypeError:  # its constructor wants something else

@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Collection, Sequence
+from operator import add, attrgetter, le
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +15,8 @@ from apexjit.precision.scaling import Scale
 # Above this many elements, an allocation costs little beside the work on the tensor, and the
 # memory is better left to the activations between steps.
 _LARGEST_KEPT_GRADIENT = 2**18
+
+_nbytes = attrgetter("nbytes")
 
 
 class Gradients:
@@ -44,6 +48,7 @@ class Gradients:
             half.grad = None
         self.forget_earlier()
 
+    @torch._disable_dynamo
     def unscale(
         self,
         params: Sequence[Tensor],
@@ -59,7 +64,9 @@ class Gradients:
         if to_masters:
             self._plan_masters(work)
         earlier, self._earlier = self._earlier, {}
-        for param in [p for p in params if p not in except_for] if except_for else params:
+        params = [p for p in params if p not in except_for] if except_for else params
+        separate(params)
+        for param in params:
             new, old = param.grad, earlier.get(param) if earlier else None
             if new is None:
                 if old is not None:
@@ -90,12 +97,24 @@ class Gradients:
             else:
                 work.sums.append((new, old, old))
 
-    def zero(self, set_to_none: bool) -> None:
-        """Zero the model's gradients and drop the masters'."""
-        self.forget_earlier()
-        self._weights.drop_gradients()
-        for params in self._weights.halves, self._weights.direct:
-            zero(params, set_to_none)
+
+@torch._disable_dynamo
+def separate(params: Collection[Tensor]) -> None:
+    """Give memory of their own to gradients that share it, so that none is unscaled twice.
+
+    Autograd leaves them so after a sum of views, such as `a[None] + b[None]`.
+    """
+    grads = [grad for p in params if type(grad := p.grad) is Tensor and not grad.is_sparse]
+    starts = list(map(Tensor.data_ptr, grads))
+    if all(map(le, sorted(map(add, starts, map(_nbytes, grads))), sorted(starts)[1:])):
+        return
+    dense, end = set(grads), 0
+    pairs: list[Any] = [(param, param.grad) for param in params if param.grad in dense]
+    for param, grad in sorted(pairs, key=lambda pair: pair[1].data_ptr()):
+        if grad.data_ptr() < end:
+            param.grad = grad.clone()
+        else:
+            end = grad.data_ptr() + grad.nbytes
 
 
 def zero(params: Sequence[Tensor], set_to_none: bool) -> None:

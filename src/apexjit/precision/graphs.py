@@ -40,19 +40,17 @@ class CapturedStep:
         device = self._groups()[0]["params"][0].device
         if device.type != "cuda":
             return self._step(*args, **kwargs)
-        leaves = containers.leaves((args, kwargs))
         recording = self._recording
         if recording:
             self._restore_rates(recording)
-        conditions = self._conditions(leaves, list(kwargs))
+        conditions = self._conditions((args, kwargs))
         self._repeats = self._repeats + 1 if conditions == self._latest else 0
         self._latest = conditions
         if recording is None or conditions != recording.conditions:
             if self._repeats < self._warmup:
                 return self._run(device, args, kwargs)
             recording = self._record(conditions, device, args, kwargs)
-        given = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        for static, tensor in zip(recording.inputs, given, strict=True):
+        for static, tensor in zip(recording.inputs, _tensors_in((args, kwargs)), strict=True):
             static.copy_(tensor.detach())
         recording.graph.replay()
         return containers.map_tensors(lambda output: output.clone(), recording.outputs)
@@ -66,14 +64,14 @@ class CapturedStep:
             if group["lr"] is not rate:
                 group["lr"] = rate.fill_(float(group["lr"]))
 
-    def _conditions(self, leaves: list[Any], keywords: list[str]) -> object:
+    def _conditions(self, arguments: object) -> object:
         """All that a graph takes for granted and that can be checked cheaply."""
-        arguments = [_kind(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         options = [
             {key: _identity(value) for key, value in group.items() if key not in ("params", "lr")}
             for group in self._groups()
         ]
-        return arguments, keywords, options, [each.addresses() for each in self._optimizers]
+        addresses = [each.addresses() for each in self._optimizers]
+        return containers.outline(arguments, _kind), options, addresses
 
     def _run(self, device: torch.device, args: Any, kwargs: Any) -> Any:
         """On the stream that will be captured, as autograd and cuBLAS require."""
@@ -100,7 +98,7 @@ class CapturedStep:
         # Other threads, such as a data loader's, go on using CUDA meanwhile.
         with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
             outputs = self._call(args, kwargs)
-        inputs = [leaf for leaf in containers.leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        inputs = _tensors_in((args, kwargs))
         rates = [group["lr"] for group in self._groups()]
         memory = [each.memory() for each in self._optimizers]
         self._recording = _Recording(conditions, graph, inputs, outputs, rates, memory)
@@ -114,8 +112,19 @@ def _copied_to(device: torch.device, value: Any) -> Any:
     return containers.map_tensors(lambda tensor: tensor.detach().to(device, copy=True), value)
 
 
-def _kind(tensor: Tensor) -> object:
-    return tensor.shape, tensor.dtype
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in containers.leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _kind(argument: Any) -> object:
+    if isinstance(argument, Tensor):
+        return argument.shape, argument.dtype
+    if getattr(argument, "ndim", 0):
+        raise TypeError(
+            f"A captured step cannot follow the values in a {type(argument).__name__}. Pass a "
+            "tensor, such as torch.as_tensor(array)."
+        )
+    return argument
 
 
 def _identity(value: object) -> object:

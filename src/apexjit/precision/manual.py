@@ -53,7 +53,7 @@ class ManualOptimizer:
 
     def _zero_gradients(self, set_to_none: bool) -> None:
         self._weights.refresh()
-        self._half_scale = self._direct_scale = None
+        self._half_scale = self._direct_scale = self._loss = None
         for params in self._weights.halves, self._weights.masters, self._weights.direct:
             gradients.zero(params, set_to_none)
 
@@ -72,10 +72,15 @@ class ManualOptimizer:
         (loss.float() * scale).backward(retain_graph=retain_graph)
 
     def _unscale(self, scale: float, flag: Tensor | None) -> None:
-        self._weights.refresh()
-        self._weights.drop_gradients()
-        self._gradients.unscale(self._weights.direct, 1 / scale, flag)
-        self._half_scale, self._direct_scale = scale, 1.0
+        """`scale` is for a script that scales the loss itself, and so never calls `backward`."""
+        weights = self._weights
+        weights.refresh()
+        weights.drop_gradients()
+        if self._loss is None:
+            self._half_scale = self._direct_scale = scale
+        self._gradients.unscale((), 1 / (self._half_scale or scale), flag)
+        factor, self._direct_scale = 1 / (self._direct_scale or scale), 1.0
+        self._gradients.unscale(weights.direct, factor, flag, to_masters=False)
 
     def _update(self, *args: Any, **kwargs: Any) -> Any:
         self._weights.refresh()

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from operator import attrgetter
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -15,7 +15,10 @@ from apexjit.ops.mirror import Mirror, reconciled
 from apexjit.precision import HALF_DTYPES
 
 _requires_grad = attrgetter("requires_grad")
-_in_use: "WeakSet[MasterWeights]" = WeakSet()
+_in_use: "WeakKeyDictionary[MasterWeights, None]" = WeakKeyDictionary()  # oldest first
+
+# The attribute in which a copied or unpickled optimizer has its halves and their masters.
+COPIED_PAIRS = "_amp_halves_and_masters"
 
 
 class MasterWeights:
@@ -37,21 +40,32 @@ class MasterWeights:
         self.masters: list[Tensor] = []  # aligned with `halves`
         self.direct: list[Tensor] = []  # those that the optimizer updates as they are
         self.model_groups: list[list[Tensor]] = []  # `param_groups` as the model knows them
-        self._frozen: list[Tensor] = []
+        self._frozen: set[Tensor] = set()  # 16-bit, with no master yet
         self.mirrors: list[Mirror] = []
         self._places: dict[int, tuple[Mirror, int]] = {}
+        if pairs := vars(optimizer).pop(COPIED_PAIRS, None):
+            self.enabled, (self.halves, self.masters) = True, pairs
         self._regroup(originals or {})
-        _in_use.add(self)
+        _in_use[self] = None
 
+    @torch._disable_dynamo
     def refresh(self) -> None:
         """Follow parameters that were added, removed, thawed, moved or laid out anew."""
         if self._addresses != (addresses := list(map(Tensor.data_ptr, self.halves))):
             self._follow_moves()
             self._addresses: list[int] = addresses
         if self._members != self._current_members() or any(map(_requires_grad, self._frozen)):
-            self.adopt()
-            self.publish()
-            self._regroup({})
+            self._reconsider()
+
+    def expect(self, state_dict: Mapping[str, Any]) -> None:
+        """Before a load: torch would round the state of a frozen parameter to its 16 bits."""
+        self.refresh()
+        if self._frozen and {"state", "param_groups"} <= state_dict.keys():
+            for saved, params in zip(state_dict["param_groups"], self.model_groups, strict=False):
+                for index, param in zip(saved["params"], params, strict=False):
+                    if param in self._frozen and index in state_dict["state"]:
+                        self.optimizer.state.setdefault(param, {})
+            self._reconsider()
 
     def adopt(self) -> None:
         """Let whatever was written to the model's weights replace their masters."""
@@ -93,6 +107,11 @@ class MasterWeights:
     def _current_members(self) -> list[list[int]]:
         return [list(map(id, group["params"])) for group in self.optimizer.param_groups]
 
+    def _reconsider(self) -> None:
+        self.adopt()
+        self.publish()
+        self._regroup({})
+
     def _regroup(self, originals: Mapping[int, Tensor]) -> None:
         master_of = dict(zip(map(id, self.halves), self.masters, strict=True))
         half_of = dict(zip(map(id, self.masters), self.halves, strict=True))
@@ -105,7 +124,7 @@ class MasterWeights:
                 if (
                     id(param) not in master_of
                     and self._lacks_precision(param)
-                    and param.requires_grad
+                    and (param.requires_grad or param in self.optimizer.state)
                 ):
                     master_of[id(param)] = self._new_master(param, originals.get(id(param)))
                 if id(param) in master_of:
@@ -113,7 +132,7 @@ class MasterWeights:
                 else:
                     direct[param] = None
         self.halves, self.masters, self.direct = list(pairs), list(pairs.values()), list(direct)
-        self._frozen = list(filter(self._lacks_precision, direct))
+        self._frozen = set(filter(self._lacks_precision, direct))
         self._members = self._current_members()
         self._build_mirrors()
 
@@ -166,6 +185,9 @@ def full_precision(half: Tensor, saved: Tensor) -> Tensor:
 
 def set_masters(half: Tensor, values: Tensor) -> None:
     """Give any masters of a 16-bit tensor the values that are being loaded into it."""
+    for weights in _in_use if half.requires_grad else ():
+        if half in weights._frozen:
+            weights.refresh()
     for mirror, i in _places_of(half):
         master = mirror.masters[i].detach()
         if _fits(half, master):
@@ -175,7 +197,10 @@ def set_masters(half: Tensor, values: Tensor) -> None:
 
 
 def _places_of(half: Tensor) -> list[tuple[Mirror, int]]:
-    return [place for weights in _in_use if (place := weights._places.get(id(half)))]
+    """The newest first: an optimizer that has been replaced may linger, with stale masters."""
+    return [
+        place for weights in reversed(list(_in_use)) if (place := weights._places.get(id(half)))
+    ]
 
 
 def _fits(half: Tensor, master: Tensor) -> bool:

@@ -38,6 +38,13 @@ def cast_network(network: nn.Module, dtype: torch.dtype, *, keep_batch_norm: boo
 
 def save_in_float32(network: nn.Module) -> None:
     """Make the state dict of each submodule carry the masters' values, out and back in."""
+    _hook_submodules(network)
+    if _hook_submodules not in network._state_dict_pre_hooks.values():  # for those added later
+        nn.Module.register_state_dict_pre_hook(network, _hook_submodules)
+        nn.Module._register_load_state_dict_pre_hook(network, _hook_submodules, with_module=True)
+
+
+def _hook_submodules(network: nn.Module, *_: object) -> None:
     for module in network.modules():
         if _widen_entries not in module._state_dict_hooks.values():
             # Through the base class, because scripted modules refuse these calls yet run the hooks.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch.optim import Optimizer
 
 from apexjit.precision import casts
 from apexjit.precision.distributed import reduction_is_postponed
-from apexjit.precision.gradients import Gradients
+from apexjit.precision.gradients import Gradients, separate, zero
 from apexjit.precision.masters import MasterWeights
 from apexjit.precision.scaling import LossScale, Scale, StepGate
 
@@ -39,6 +40,7 @@ class ScaledOptimizer:
         self.gradients = Gradients(self.weights)
         self.gate = StepGate()
         self.pile: Pile | None = None
+        self.open: Pile | None = None  # set within a `backward_pass` block
         self.unreduced_loss: Tensor | None = None  # set if it was `no_sync` that left the pile
         # FusedSGD can read the model's gradients, still scaled, and spare the masters theirs.
         self._stays_scaled = master_weights and not getattr(
@@ -46,6 +48,7 @@ class ScaledOptimizer:
         )
         self._held_scale = 1.0
         self._accumulating = False
+        self._left_gradients = False  # in the model, at the latest pass since a step
 
     @property
     def capturable(self) -> bool:
@@ -64,6 +67,16 @@ class ScaledOptimizer:
         if self._rescale:
             return []
         return weights.halves + weights.direct if self._stays_scaled else weights.direct
+
+    def begin_pass(self) -> None:
+        """Follow a `model.zero_grad()`, which cannot reach masters or what was set aside."""
+        self.weights.refresh()
+        if self._left_gradients and not self._model_has_gradients():
+            self._forget_passes()
+        self._left_gradients = False
+
+    def end_pass(self) -> None:
+        self.open, self._left_gradients = None, self._model_has_gradients()
 
     def make_way(self, pile: Pile) -> None:
         """Keep the gradients so far from mixing with ones of another scale."""
@@ -119,16 +132,21 @@ class ScaledOptimizer:
 
     def zero_grad(self, own: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         """Run in place of the optimizer's `own` method."""
-        self.pile, self._accumulating = None, False
+        self._forget_passes()
         if self.weights.enabled:
             self.weights.refresh()
-            self.gradients.zero(bool(args[0] if args else kwargs.get("set_to_none")))
+            for params in self.weights.halves, self.weights.direct:
+                zero(params, bool(args[0] if args else kwargs.get("set_to_none")))
         else:
-            self.gradients.forget_earlier()
             own(*args, **kwargs)
 
     def step(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run in place of the optimizer's `own` method."""
+        if self.open:
+            raise RuntimeError(
+                "step() was called inside the scale_loss block, where the gradients are still "
+                "scaled. Move it, and any clipping, to after the block."
+            )
         closure = args[0] if args else kwargs.get("closure")
         if callable(closure):
             if self.weights.enabled:
@@ -181,9 +199,16 @@ class ScaledOptimizer:
         self._finish_step()
         return result
 
-    def _finish_step(self) -> None:
+    def _model_has_gradients(self) -> bool:
+        return any(p.grad is not None for p in chain(self.weights.halves, self.weights.direct))
+
+    def _forget_passes(self) -> None:
+        self.pile, self._accumulating, self._left_gradients = None, False, False
+        self.gradients.forget_earlier()
         self.weights.drop_gradients()
-        self._accumulating = False
+
+    def _finish_step(self) -> None:
+        self._forget_passes()
         if self._stays_scaled:
             self.optimizer.most_recent_scale = 1.0  # type: ignore[attr-defined]
 
@@ -210,8 +235,11 @@ def backward_pass(
     delay_check: bool,
 ) -> Iterator[Tensor]:
     """Yield the scaled loss, and afterwards unscale the gradients that it gave."""
+    if outer := _enclosing(optimizers, scaler):
+        yield loss.float() * _beside(loss, outer.scale)
+        return
     for each in optimizers:
-        each.weights.refresh()
+        each.begin_pass()
     piles = [each.pile for each in optimizers if each.pile]
     has_masters = any(each.weights.enabled for each in optimizers)
     with casts.paused():
@@ -227,11 +255,16 @@ def backward_pass(
         for each in starting:
             each.make_way(pile)
         try:
+            for each in optimizers:
+                each.open = pile
             yield loss.float() * _beside(loss, pile.scale)
         except BaseException:
             for each in reversed(starting):
                 each.gradients.roll_back(each.unscaled_in_place)
             raise
+        finally:
+            for each in optimizers:
+                each.end_pass()
     # The ranks average only what is in `.grad` at the last pass, and must agree on its overflow.
     params = (p for each in optimizers for group in each.weights.model_groups for p in group)
     if delay_unscale or reduction_is_postponed(params):
@@ -239,6 +272,8 @@ def backward_pass(
             each.pile, each.unreduced_loss = pile, None if delay_unscale else loss.detach()
         return
     scaler.settle()  # another pass may have run inside this one
+    if len(optimizers) > 1:
+        separate(dict.fromkeys(p for each in optimizers for p in each.unscaled_in_place))
     done: frozenset[Tensor] = frozenset()
     for each in optimizers:
         each.unscale(pile, except_for=done)
@@ -246,6 +281,17 @@ def backward_pass(
             done = done.union(each.unscaled_in_place)
     if not delay_check:
         scaler.check(loss)
+
+
+def _enclosing(optimizers: Sequence[ScaledOptimizer], scaler: LossScale) -> Pile | None:
+    """That of an open block for the same optimizers, which will unscale this pass with its own."""
+    outer = next((each.open for each in optimizers if each.open), None)
+    if outer and (outer.scaler is not scaler or any(each.open is not outer for each in optimizers)):
+        raise RuntimeError(
+            "Nested scale_loss blocks that share an optimizer need the same loss_id, and the outer "
+            "one must list all the optimizers. Put the blocks one after the other."
+        )
+    return outer
 
 
 def _beside(loss: Tensor, scale: Scale) -> Scale:

@@ -133,7 +133,7 @@ class LossScale:
         if gate not in self.gates:
             return
         if self._on_device:
-            gate.note(self.flag != 0)
+            self._check_on_device(*self._on_device, None)
         elif self.flag.item():
             self._conclude(True, None)
         self.gates.discard(gate)
@@ -165,18 +165,21 @@ class LossScale:
                 gate.closed_by = self
         self.gates.clear()
 
-    def _check_on_device(self, value: Tensor, clean_checks: Tensor, loss: Tensor) -> None:
-        """`update`, with no branch on anything that the device knows."""
+    def _check_on_device(self, value: Tensor, clean_checks: Tensor, loss: Tensor | None) -> None:
+        """`update`, with no branch on anything that the device knows.
+
+        Without a loss it acts on an overflow alone, and counts no clean check.
+        """
         overflowed = self.flag[0] != 0
         for gate in self.gates:
             gate.note(overflowed)
         self.gates.clear()
         self.flag.zero_()
         lowered = (value / self.factor).clamp_(min=self.lowest or LOWEST_SCALE)
-        if not self.lowest:
+        if not self.lowest and loss is not None:
             usable = lowered.maximum(value.clamp(max=LOWEST_SCALE_FOR_BAD_LOSS))
             lowered = lowered.where(loss.detach().isfinite().all().to(value.device), usable)
-        due = clean_checks.add_(1) >= self.window
+        due = clean_checks.add_(int(loss is not None)) >= self.window
         raised = (value * self.factor).clamp_(max=self.highest).where(due, value)
         torch.where(overflowed, lowered, raised, out=value)
         clean_checks.masked_fill_(overflowed | due, 0)

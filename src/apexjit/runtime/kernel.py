@@ -57,6 +57,9 @@ class Kernel:
                 if kind not in PLAIN_TENSORS or arg.get_device() != device:
                     self._check_tensor(arg, args[0].device)
                 address = arg.data_ptr()
+                if not address and arg._is_zerotensor():
+                    self(grid, *map(_with_memory, args), **constants)
+                    return
                 values.append(address)
                 traits.append((arg.dtype,) if address & 15 else arg.dtype)
             elif kind is int:
@@ -114,6 +117,13 @@ class Kernel:
                 f"Expected all tensors to be on the same device, but found {device} and "
                 f"{arg.device}. Move them together with `.to(device)`."
             )
+
+
+def _with_memory(arg: Any) -> Any:
+    """Some of torch's backward passes, such as that of `sgn`, give zeros that have no memory."""
+    if isinstance(arg, torch.Tensor) and arg._is_zerotensor():
+        return arg.new_empty_strided(arg.shape, arg.stride()).zero_()
+    return arg
 
 
 def _describe(arg: torch.Tensor | float, alignment_cap: int) -> Argument:

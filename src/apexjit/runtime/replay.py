@@ -23,7 +23,7 @@ _guards: Any = torch._C._dynamo.guards  # native helpers that Inductor's generat
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
 _VIEWS = {"contiguous", "detach", "flatten", "reshape", "to", "view"}
 _QUESTIONS = {
-    *("__get__", "__len__", "data_ptr", "dim", "element_size", "get_device"),
+    *("__get__", "__len__", "_is_zerotensor", "data_ptr", "dim", "element_size", "get_device"),
     *("is_contiguous", "is_floating_point", "numel", "size", "stride"),
 }
 _MAX_SIGNATURES = 256

@@ -108,7 +108,8 @@ class FP16_Optimizer(ManualOptimizer):
         norms = torch.stack([total.to(self._device) for total in totals]).tolist()
         if not all(map(math.isfinite, norms)):
             return False
-        self._update(grads=grads, output_params=params, scale=self.cur_scale, grad_norms=norms)
+        scale = self._half_scale or self.cur_scale
+        self._update(grads=grads, output_params=params, scale=scale, grad_norms=norms)
         return True
 
     def _step_unscaled(self) -> bool:
