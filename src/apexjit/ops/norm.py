@@ -66,8 +66,8 @@ def normalize(
     """Normalize over the trailing `shape`. With `lean`, backward keeps the output and not `x`."""
     if is_compiling():
         dtype = output_dtype(x, weight, rms, mixed, autocast_dtype(x))
-        if lean or kernels_forced():
-            return Norm.apply(x, weight, bias, shape, eps, rms, dtype, lean)
+        if lean or kernels_forced():  # torch 2.4 cannot carry a `torch.Size` into backward
+            return Norm.apply(x, weight, bias, tuple(shape), eps, rms, dtype, lean)
         # Inductor fuses the twin with its neighbours, which beats a kernel on its own.
         return twin(x, list(shape), weight, bias, eps, rms, dtype)
 
