@@ -19,7 +19,12 @@ from torch import Tensor
 from apexjit.runtime.kernel import ceil_div, kernel, multiprocessors, power_of_two_above
 
 _SWEEP_COUNTERS = ["outer", "blocks", "splits"]
-TUNE = dict.fromkeys(["moments", "sums", "apply", "dx"], (2048, 64, 4, 4, 3))
+
+# Measured on an H200. Three stages of loads in flight took a tenth off the time of one.
+_TILE, _STAGES = 2048, 3
+_MOST_CHANNELS_LAST = 64  # wider tiles leave more partial rows to merge
+_REDUCTIONS_PER_SM = 4  # all resident at once, so that together they sweep memory in order
+_BLOCKS_PER_MAP = 4  # to repay loading the per-channel factors
 
 
 @triton.jit
@@ -312,28 +317,26 @@ Sizes = tuple[int, int, int, int]  # samples, outer, channels, inner
 
 @lru_cache(4096)
 def _sweep(
-    sizes: Sizes, device: torch.device, which: str
+    sizes: Sizes, device: torch.device, reduces: bool
 ) -> tuple[tuple[int], tuple[Any, ...], dict[str, Any]]:
     """The grid, the trailing arguments and the constants of a kernel that visits every element."""
     samples, outer, channels, inner = sizes
-    tile, widest, warps, amount, stages = TUNE[which]
     if inner == 1:
-        positions = tile // min(power_of_two_above(channels), widest)
+        positions = _TILE // min(power_of_two_above(channels), _MOST_CHANNELS_LAST)
     else:
-        positions = min(max(power_of_two_above(inner), 32), tile)
-    columns = samples * ceil_div(channels, tile // positions)
+        positions = min(max(power_of_two_above(inner), 32), _TILE)
+    columns = samples * ceil_div(channels, _TILE // positions)
     blocks = ceil_div(outer * inner, positions)
-    if which in ("moments", "sums"):
-        splits = min(blocks, max(1, multiprocessors(device) * amount // columns))
+    if reduces:
+        splits = min(blocks, max(1, multiprocessors(device) * _REDUCTIONS_PER_SM // columns))
     else:
-        splits = ceil_div(blocks, amount)
+        splits = ceil_div(blocks, _BLOCKS_PER_MAP)
     constants = {
-        "CHANNELS": tile // positions,
+        "CHANNELS": _TILE // positions,
         "POSITIONS": positions,
         "WIDE": samples * outer * channels * inner > 2**29,
         "ODD": inner % 2 == 1,
-        "STAGES": stages,
-        "num_warps": warps,
+        "STAGES": _STAGES,
     }
     arguments = outer, channels, None if inner == 1 else inner, blocks, splits
     return (columns * splits,), arguments, constants
@@ -350,7 +353,7 @@ def _merge_tile(channels: int, groups: int) -> tuple[int, int]:
 
 def partial_moments(x: Tensor, sizes: Sizes) -> Tensor:
     """[samples, rows, 3, channels]: the counts, means and summed squared deviations of parts."""
-    grid, arguments, constants = _sweep(sizes, x.device, "moments")
+    grid, arguments, constants = _sweep(sizes, x.device, reduces=True)
     partials = x.new_empty((sizes[0], arguments[-1], 3, sizes[2]), dtype=torch.float32)
     _partial_moments(grid, x, partials, *arguments, **constants)
     return partials
@@ -388,7 +391,7 @@ def apply(
     groups: int,
     activation: str,
 ) -> None:
-    grid, arguments, constants = _sweep(sizes, x.device, "apply")
+    grid, arguments, constants = _sweep(sizes, x.device, reduces=False)
     tensors = x, residual, statistics, weight, bias, y
     _apply(grid, *tensors, _grouping(sizes, groups), *arguments, ACTIVATION=activation, **constants)
 
@@ -408,7 +411,7 @@ def gradient_sums(
     groups: int,
     activation: str,
 ) -> None:
-    grid, arguments, constants = _sweep(sizes, x.device, "sums")
+    grid, arguments, constants = _sweep(sizes, x.device, reduces=True)
     (samples, _, channels, _), rows = sizes, arguments[-1]
     partials = statistics.new_empty((samples, rows, 2, channels))
     tensors = dy, x, residual, statistics, weight, bias, dresidual, partials
@@ -435,7 +438,7 @@ def input_gradient(
     groups: int,
     activation: str,
 ) -> None:
-    grid, arguments, constants = _sweep(sizes, x.device, "dx")
+    grid, arguments, constants = _sweep(sizes, x.device, reduces=False)
     tensors = dy, x, statistics, weight, bias, means, dx
     _input_gradient(
         grid, *tensors, _grouping(sizes, groups), *arguments, ACTIVATION=activation, **constants
