@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 from datetime import timedelta
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -281,6 +282,27 @@ def test_parameters_may_freeze_thaw_change_dtype_and_be_replaced(rank, options):
         change(model)
         change(whole)
         check_passes(rank, ddp, whole, count=2)
+
+
+@on_ranks(worlds=[TWO])
+def test_replaced_parameters_are_found_behind_an_output_of_any_class(rank):
+    class Boxed(Branches):
+        def forward(self, x):
+            return SimpleNamespace(logits=super().forward(x))
+
+    model, whole = models(rank, make=Boxed)
+    ddp = DDP(model)
+    model.load_state_dict(copy.deepcopy(whole.state_dict()), assign=True)
+    check_passes(rank, ddp, whole, run=lambda m, x: m(x).logits)
+
+
+@on_ranks(worlds=[TWO])
+def test_options_may_be_assigned_later(rank):
+    model, whole = models(rank)
+    check_passes(rank, ddp := DDP(model), whole)
+    ddp.gradient_average, ddp.retain_allreduce_buffers = False, True
+    check_passes(rank, ddp, whole, factor=rank.size)
+    assert len(ddp.allreduce_buffers) == 1
 
 
 @on_ranks(worlds=PAIRS)

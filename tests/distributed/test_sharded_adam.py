@@ -1,7 +1,5 @@
 """DistributedFusedAdam follows torch's Adam in one process on the joined data."""
 
-import copy
-import io
 import warnings
 from contextlib import nullcontext
 from unittest import mock
@@ -14,88 +12,25 @@ from torch.utils.checkpoint import checkpoint
 
 from apex.contrib.optimizers.distributed_fused_adam import (
     DistributedFusedAdam,
-    _disable_pre_forward_hook,
     _multi_tensor_copy,
 )
-from apex.parallel.LARC import LARC
 from apexjit.distributed import sharding
-from support.numerics import BF16, F16, F32, F64
-from support.ranks import KERNEL_PAIRS, NCCL, PAIRS, THREE, TWO, World, on_ranks, run
+from support.numerics import BF16, F16, F32
+from support.ranks import KERNEL_PAIRS, NCCL, PAIRS, THREE, TWO, World, on_ranks
 from support.replicas import (
     WIDTH,
     assert_near,
-    assert_same_on_all_ranks,
     batches,
     gradients,
     loss_of,
     models,
     snapshot,
 )
-
-# With so large an eps the update follows the gradient's size, so a wrong scale would show.
-SETTINGS = {"lr": 0.02, "eps": 0.05, "betas": (0.8, 0.9), "weight_decay": 0.1}
-SMALL = {"bucket_cap_mb": 160 / 2**20}  # several buckets
-REMAINDERS = {"store_params": False, "store_param_remainders": True, "param_sync_dtype": BF16}
-SCALED = {"dtype": F16, "grad_sync_dtype": F32, "with_scaled_states": True}
-CONTIGUOUS = {"contiguous_param_buffer": True, "contiguous_grad_buffer": True}
-
-
-def two_groups(params):
-    return [{"params": params[::2]}, {"params": params[1::2], "weight_decay": 0, "lr": 0.03}]
-
-
-class Pair:
-    """Our optimizer, beside torch's on float32 masters of a model that sees all the data."""
-
-    def __init__(self, rank, model_dtype=F32, make=None, **options):
-        self.rank = rank
-        self.model, self.whole = models(rank, model_dtype, *filter(None, [make]))
-        self.params = list(self.model.parameters())
-        self.ours = DistributedFusedAdam(two_groups(self.params), **SETTINGS | SMALL | options)
-        self.masters = [param.float() for param in snapshot(self.params)]
-        adam = torch.optim.AdamW if options.get("adam_w_mode", True) else torch.optim.Adam
-        self.theirs = adam(two_groups(self.masters), **SETTINGS)
-        self.factor = 1 if options.get("average_grad_sync", True) else rank.size
-
-    def backward(self, *arguments, scale=1):
-        (x,) = batches(self.rank, 1)
-        (scale * loss_of(self.model(self.rank.share(x), *arguments))).backward()
-        (self.factor * loss_of(self.whole(x, *arguments))).backward()
-
-    def step_theirs(self):
-        for master, param in zip(self.masters, self.whole.parameters(), strict=True):
-            master.grad = torch.zeros_like(master) if param.grad is None else param.grad.float()
-        self.theirs.step()
-        for master, param in zip(self.masters, self.whole.parameters(), strict=True):
-            param.detach().copy_(master)
-
-    def step(self):
-        self.ours.step()
-        self.step_theirs()
-        self.zero_grad()
-
-    def zero_grad(self):
-        self.ours.zero_grad()
-        self.whole.zero_grad()
-
-    def train(self, steps=3, precision=None):
-        for _ in range(steps):
-            self.backward()
-            self.step()
-        self.check(precision)
-
-    def check(self, precision=None):
-        assert_near(self.params, list(self.whole.parameters()), precision)
-        assert_same_on_all_ranks(self.rank, self.params)
+from support.sharded import CONTIGUOUS, REMAINDERS, SCALED, Pair
 
 
 def whole_norm(params):
     return torch.cat([param.grad.flatten() for param in params]).norm()
-
-
-def through_a_file(state):
-    torch.save(state, buffer := io.BytesIO())
-    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
 
 
 @on_ranks
@@ -240,6 +175,23 @@ def test_ranks_may_disagree_on_which_parameters_they_use(rank, options):
             if branches:
                 (loss_of(pair.whole(share, branches)) / rank.size).backward()
         pair.step()
+    pair.check()
+
+
+@on_ranks(worlds=[TWO])
+def test_a_thawed_layer_may_be_used_by_some_ranks_only(rank):
+    pair = Pair(rank, bucket_cap_mb=0)
+    pair.ours.init_params()
+    pair.model.branches[2].requires_grad_(False)
+    pair.backward([0])
+    pair.step()
+    pair.model.requires_grad_()
+    (x,), plan = batches(rank, 1), ([0, 1, 2], [0, 1])
+    loss_of(pair.model(rank.share(x), plan[rank.index])).backward()
+    assert gradients(pair.model) == [None] * 10
+    for share, branches in zip(x.chunk(2), plan, strict=True):
+        (loss_of(pair.whole(share, branches)) / 2).backward()
+    pair.step()
     pair.check()
 
 
@@ -418,146 +370,3 @@ def test_init_params_honours_its_dtypes_and_keeps_precise_masters(rank):
     assert torch.equal(saved[0]["param"], precise.cpu())
     assert saved[2]["exp_avg"].dtype is F16
     assert type(first).__torch_function__ is nn.Parameter.__torch_function__
-
-
-class Awkward(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv = nn.Conv2d(3, 5, 2).to(memory_format=torch.channels_last)
-        self.empty = nn.Parameter(torch.zeros(0, 2))
-        self.scalar = nn.Parameter(torch.tensor(0.5))
-
-    def forward(self, x):
-        x = x.view(-1, 3, 2, 2).to(self.scalar.dtype)
-        return self.conv(x) * self.scalar + self.empty.sum()
-
-
-@on_ranks(worlds=PAIRS)
-@pytest.mark.parametrize(
-    ("dtype", "options", "format"),
-    [
-        (F32, CONTIGUOUS, {}),
-        (F32, {"capturable": True}, {"state_dict_format": 1, "gather_on_root": False}),
-        (BF16, {}, {}),
-        (BF16, REMAINDERS, {}),
-        (F32, {"store_params": False}, {}),
-    ],
-)
-def test_a_resumed_run_equals_an_unbroken_one(rank, dtype, options, format):
-    unbroken, resumed = (Pair(rank, dtype, Awkward, **options) for _ in range(2))
-    unbroken.train(2)
-    unbroken.ours.param_groups[0]["lr"] = 0.05
-    saved = through_a_file(unbroken.ours.state_dict(**format))
-    untouched = copy.deepcopy(saved)
-    resumed.ours.load_state_dict(saved)
-    resumed.model.load_state_dict(unbroken.model.state_dict())
-    for pair in unbroken, resumed:
-        torch.manual_seed(1)
-        pair.backward()
-        pair.step()
-    torch.testing.assert_close(resumed.params, unbroken.params, rtol=0, atol=0)
-    torch.testing.assert_close(saved, untouched)
-    assert resumed.model.conv.weight.is_contiguous(memory_format=torch.channels_last)
-
-
-@pytest.mark.parametrize("format", [1, 2])
-def test_a_checkpoint_loads_at_another_world_size(format):
-    def begin(rank):
-        pair = Pair(rank, make=Awkward)
-        pair.train(2)
-        ours = pair.ours.state_dict(state_dict_format=format)
-        return ours, pair.theirs.state_dict(), pair.masters
-
-    def resume(rank, ours, theirs, masters):
-        pair = Pair(rank, make=Awkward)
-        for params in pair.params, pair.whole.parameters(), pair.masters:
-            _multi_tensor_copy(masters, list(params))
-        pair.ours.load_state_dict(ours)
-        pair.theirs.load_state_dict(theirs)
-        pair.train(2)
-
-    (ours, theirs, masters), (second_ranks, *_), _ = run(THREE, begin)
-    if format == 1:
-        assert (second_ranks, len(ours["gathered_states"])) == (None, 3)
-    else:
-        torch.testing.assert_close(second_ranks, ours, rtol=0, atol=0)
-        assert (ours["format"], set(ours["state"])) == (2, {"step", 0, 1, 2, 3})
-        assert set(ours["state"][0]) == {"param", "exp_avg", "exp_avg_sq"}
-    run(TWO, resume, ours=through_a_file(ours), theirs=theirs, masters=masters)
-
-
-@on_ranks(worlds=[TWO])
-def test_a_checkpoint_that_does_not_fit_changes_nothing(rank):
-    pair = Pair(rank)
-    pair.train(1)
-    wrong_shape = pair.ours.state_dict()
-    wrong_shape["state"][9]["exp_avg"] = torch.zeros(3)
-    wrong_shape["param_groups"][0]["lr"] = 5
-    for saved, complaint in (
-        (wrong_shape, r"Parameter 9 has shape \[1\]"),
-        (Pair(rank, make=Awkward).ours.state_dict(), "has 4 parameters, not 10"),
-        (pair.theirs.state_dict(), "not a DistributedFusedAdam checkpoint"),
-        ({"gathered_states": [torch.ones(9, dtype=torch.uint8)]}, "state_dict_format=2"),
-    ):
-        with pytest.raises(ValueError, match=complaint):
-            pair.ours.load_state_dict(saved)
-    pair.train(1)
-
-
-@on_ranks(worlds=[TWO])
-def test_ranks_that_place_parameters_differently_are_told_so(rank):
-    pair = Pair(rank)
-    pair.ours.init_params(pair.model.branches[rank.index].parameters())
-    with pytest.raises(RuntimeError, match="optimizer's buckets of rank 1"):
-        pair.backward()
-
-
-@on_ranks(worlds=[TWO])
-def test_training_goes_on_after_backward_raised_everywhere(rank):
-    pair = Pair(rank)
-    pair.train(1)
-    with pair.model.stem.weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
-        pair.backward()
-    pair.zero_grad()
-    pair.train(2)
-
-
-@on_ranks(worlds=[TWO])
-def test_a_dead_rank_is_an_error_on_the_other(rank):
-    pair = Pair(rank)
-    pair.train(1)
-    if rank.index == 1:
-        rank.die()
-    with pytest.raises(RuntimeError):
-        pair.backward()
-    rank.die()
-
-
-@on_ranks(worlds=[TWO])
-def test_bad_calls(rank):
-    for options, complaint in (
-        ({"amsgrad": True}, "(?i)amsgrad"),
-        ({"dtype": F64}, "float64 is not supported"),
-        ({"store_param_remainders": True}, "needs store_params=False"),
-        ({"with_scaled_states": True}, "16 bits"),
-        ({"capturable": True, **REMAINDERS}, "capturable excludes"),
-        ({"device": "meta"}, "parameters are on cpu"),
-    ):
-        with pytest.raises(RuntimeError, match=complaint):
-            Pair(rank, **options)
-    pair = Pair(rank)
-    for call, complaint in (
-        (lambda: pair.ours.grad_norm(norm_type=1), "only the L2 norm"),
-        (lambda: pair.ours.grad_norm(pair.masters), "not in this optimizer"),
-        (lambda: pair.ours.grad_buffer_view(pair.params[0]), "contiguous_grad_buffer=True"),
-        (pair.ours.unscale_grads, "inv_scale or grad_scaler"),
-    ):
-        with (
-            pytest.raises(RuntimeError, match=complaint),
-            _disable_pre_forward_hook(pair.params[0]),
-        ):
-            call()
-    with pytest.raises(TypeError, match="state_dict"):
-        copy.deepcopy(pair.ours)
-    with pytest.raises(TypeError, match="whole gradients"):
-        LARC(pair.ours)

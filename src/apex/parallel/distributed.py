@@ -14,6 +14,19 @@ from apexjit.distributed.averaging import Arithmetic, Averager, Bucketing
 from apexjit.distributed.collectives import broadcast_parameters, require_process_group
 from apexjit.precision.distributed import watch
 
+# Assigning to one of these takes effect from the next pass.
+_OPTIONS = frozenset(
+    {
+        "message_size",
+        "delay_allreduce",
+        "allreduce_trigger_params",
+        "retain_allreduce_buffers",
+        "allreduce_always_fp32",
+        "gradient_average",
+        "gradient_predivide_factor",
+    }
+)
+
 
 class DistributedDataParallel(nn.Module):
     """Copies rank 0's parameters to all ranks, then reduces `.grad` within every `backward()`.
@@ -100,10 +113,15 @@ class DistributedDataParallel(nn.Module):
         self._averager.follow_backward()
         watch(self)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _OPTIONS and (averager := vars(self).get("_averager")):
+            self._attach(averager.bucketing.groups, averager.listening)
+
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         outputs = self.module(*inputs, **kwargs)
         if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-            self._averager.observe_outputs(outputs)
+            self._averager.expect_backward(outputs)
         return outputs
 
     @property

@@ -147,7 +147,7 @@ class Averager(BackwardObserver):
 
     def __init__(self, module: nn.Module, arithmetic: Arithmetic, bucketing: Bucketing) -> None:
         super().__init__()
-        self._module, self._arithmetic, self._bucketing = module, arithmetic, bucketing
+        self._module, self._arithmetic, self.bucketing = module, arithmetic, bucketing
         self._census = Census(module)
         self._following = False
         self._buckets: list[Bucket] | None = None
@@ -158,6 +158,13 @@ class Averager(BackwardObserver):
     def follow_backward(self) -> None:
         self._following = True
         self.observe(self._census.params)
+
+    def expect_backward(self, outputs: object) -> None:
+        """See to it that a pass through these begins, even if every parameter was replaced."""
+        if not self.observe_outputs(outputs) and not self._census.holds():
+            # Under `functional_call` the module holds stand-ins, so the old ones stay watched.
+            current = (param for param in self._module.parameters() if param.is_leaf)
+            self.observe(chain(self._census.params, current))
 
     @torch.no_grad()
     def reduce(self) -> None:
@@ -198,12 +205,12 @@ class Averager(BackwardObserver):
             return []
         entries = [(i, p.shape, p.stride(), _gradient_dtype(p)) for i, p in trainable.items()]
         require_same("trainable parameters", entries, params[0].device, None)
-        cut = self._bucketing.cut
+        cut = self.bucketing.cut
         regular, irregular = self._arrivals.agree(params, None)
-        if self._bucketing.overlap:
+        if self.bucketing.overlap:
             early, late = list(cut(regular)), list(cut(irregular))
         else:
             early, late = [], list(cut(regular + irregular))
         self._countdown = Countdown(early)
-        groups = cycle(self._bucketing.groups)
+        groups = cycle(self.bucketing.groups)
         return [Bucket(members, self._arithmetic, next(groups)) for members in early + late]

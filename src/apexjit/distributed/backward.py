@@ -60,8 +60,8 @@ class BackwardObserver(ABC):
             )
             param.requires_grad_(trainable)
 
-    def observe_outputs(self, outputs: object) -> None:
-        """Count a `backward()` through these tensors even if it reaches no parameter."""
+    def observe_outputs(self, outputs: object) -> bool:
+        """Count a `backward()` through these even if it reaches no parameter. False if none can."""
         observer = weakref.ref(self)
 
         def hook(_: object) -> None:
@@ -69,9 +69,10 @@ class BackwardObserver(ABC):
             if accumulates and (self := observer()) and self.listening and not self._running():
                 self._begin()
 
-        for output in tree_leaves(outputs):
-            if isinstance(output, Tensor) and output.grad_fn is not None:
-                output.grad_fn.register_prehook(hook)
+        nodes = [o.grad_fn for o in tree_leaves(outputs) if isinstance(o, Tensor) and o.grad_fn]
+        for node in nodes:
+            node.register_prehook(hook)
+        return bool(nodes)
 
     def _begin(self) -> "_Pass":
         running = _Pass(self)
@@ -80,6 +81,11 @@ class BackwardObserver(ABC):
         with torch.no_grad():
             self.begin_pass()
         return running
+
+
+def when_task_ends(callback: Callable[[], None]) -> None:
+    """Run after the callbacks that the running autograd task has so far."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def _unhook(hooks: dict[int, tuple[Tensor, RemovableHandle]]) -> None:
@@ -97,7 +103,7 @@ class _Pass:
     def end_with_task(self, *_: object) -> None:
         while self.rejoining:
             self.rejoining.pop().remove()
-        torch.autograd.Variable._execution_engine.queue_callback(self._task_ended)
+        when_task_ends(self._task_ended)
 
     def follow_stream(self, device: int) -> None:
         """Let the current stream read the gradients that arrived on other streams."""

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import ClassVar
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from apexjit.distributed.backward import Arrivals, BackwardObserver, Countdown
+from apexjit.distributed.backward import Arrivals, BackwardObserver, Countdown, when_task_ends
 from apexjit.distributed.collectives import describe, require_same
 from apexjit.distributed.layout import cut_into_buckets
 from apexjit.distributed.sharding import Dtypes, Pipeline, Ranks, ShardedBucket
@@ -26,7 +28,12 @@ class Traffic:
 
 
 class Scatterer(BackwardObserver):
-    """A round reduces every bucket once. Each backward pass makes one, unless it is `paused`."""
+    """A round reduces every bucket once. Each backward pass makes one, unless it is `paused`.
+
+    A gradient can be taken only once, so the newest to follow a parameter retires any other.
+    """
+
+    _active: ClassVar[WeakSet["Scatterer"]] = WeakSet()
 
     def __init__(self, traffic: Traffic, on_new_bucket: Callable[[ShardedBucket], None]) -> None:
         super().__init__()
@@ -36,6 +43,7 @@ class Scatterer(BackwardObserver):
         self._early: list[ShardedBucket] = []  # which may leave before backward ends
         self._late: list[ShardedBucket] = []
         self._countdown, self._arrivals = Countdown([]), Arrivals()
+        self._trainable: list[bool] = []  # when the countdown was made
         self._pipeline = Pipeline(traffic.depth)
         self.is_paused = False
         self._round_due = True  # on every rank alike, whichever gradients it has
@@ -48,6 +56,11 @@ class Scatterer(BackwardObserver):
 
     def follow(self, params: Iterable[Tensor]) -> None:
         self.params = list({id(param): param for param in params}.values())
+        own = set(map(id, self.params))
+        for other in [other for other in self._active if not own.isdisjoint(map(id, other.params))]:
+            other.observe(())
+            self._active.remove(other)
+        self._active.add(self)
         self.observe(self.params)
         self._agreed = False
 
@@ -81,8 +94,12 @@ class Scatterer(BackwardObserver):
             for b in self.buckets
         ]
         require_same("optimizer's buckets", entries, device, group)
-        trainable = ([p for p in bucket.params if p.requires_grad] for bucket in self._early)
-        self._countdown, self._agreed = Countdown(trainable), True
+        self._make_countdown()
+        self._agreed = True
+
+    def _make_countdown(self) -> None:
+        self._trainable = [param.requires_grad for param in self.params]
+        self._countdown = Countdown([p for p in b.params if p.requires_grad] for b in self._early)
 
     @contextmanager
     def paused(self, keep_taking: bool) -> Iterator[None]:
@@ -102,6 +119,8 @@ class Scatterer(BackwardObserver):
 
     def begin_pass(self) -> None:
         self._recover()
+        if self._trainable != [param.requires_grad for param in self.params]:
+            self._make_countdown()
         self._arrivals, self._round_due = Arrivals(), True
 
     def gradient_ready(self, param: Tensor) -> None:
@@ -113,6 +132,9 @@ class Scatterer(BackwardObserver):
                 self._early[index].take_grads()
 
     def end_pass(self) -> None:
+        if not self._countdown.overtaken:  # a wrapper's pass may end before ours or after it
+            _refuse_returned_grads(self._early[: self._countdown.released])
+            when_task_ends(lambda: _refuse_returned_grads(self.buckets))
         if self._reducing:
             self._finish_round()
             return
@@ -145,6 +167,11 @@ class Scatterer(BackwardObserver):
     @torch.no_grad()
     def sync(self) -> None:
         """Make a round unless every gradient has been through one."""
+        if self not in self._active:
+            raise RuntimeError(
+                "A newer DistributedFusedAdam has taken over parameters of this one, and gets "
+                "their gradients. Give each parameter to one optimizer, or use the newer."
+            )
         self._recover()
         unsent = any(map(ShardedBucket.has_unsent_grads, self.buckets))
         stray = any(param.grad is not None for param in self.params)
@@ -191,3 +218,12 @@ class Scatterer(BackwardObserver):
         places = (fragment.place for fragment in bucket.fragments)
         pieces.update(zip(places, bucket.pieces(bucket.grad_shard), strict=True))
         return lists.squared_norms(list(pieces.values()))
+
+
+def _refuse_returned_grads(emptied: Iterable[ShardedBucket]) -> None:
+    if any(param.grad is not None for bucket in emptied for param in bucket.params):
+        raise RuntimeError(
+            "Gradients that DistributedFusedAdam had taken were put back during backward, and "
+            "would count twice. It reduces them itself: do not wrap the model in "
+            "DistributedDataParallel as well."
+        )

@@ -1,7 +1,5 @@
 """Adam with its state sharded over ranks."""
 
-import io
-import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
@@ -12,16 +10,18 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim.optimizer import ParamsT
 
+from apexjit.distributed import checkpoints
 from apexjit.distributed.collectives import broadcast_parameters, or_world, require_process_group
 from apexjit.distributed.layout import copy_all
 from apexjit.distributed.scattering import Scatterer, Traffic
-from apexjit.distributed.sharded_adam import KEYS, ShardedState, Storage
+from apexjit.distributed.sharded_adam import ShardedState, Storage
 from apexjit.distributed.sharding import Dtypes, Ranks
 from apexjit.ops import lists
 from apexjit.ops.optimizers.updates import Decay
 from apexjit.optim.base import Closure, FusedOptimizer
 from apexjit.optim.options import check_group, refuse_amsgrad
 from apexjit.precision.distributed import watch
+from apexjit.runtime.shards import is_sharded
 
 _Dtype = torch.dtype | None
 _Params = Tensor | Iterable[Tensor]
@@ -141,9 +141,9 @@ class DistributedFusedAdam(FusedOptimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Its parameters take the values that the first rank has."""
         super().add_param_group(param_group)
-        if len(devices := {str(param.device) for param in self.parameters()}) > 1:
+        if objection := _objection_to(list(self.parameters())):
             self.param_groups.pop()
-            raise RuntimeError(f"The parameters must be on one device, not on {sorted(devices)}.")
+            raise RuntimeError(objection)
         broadcast_parameters(self.param_groups[-1]["params"], self._grads.traffic.ranks.world)
         self._grads.follow(self.parameters())
 
@@ -346,22 +346,22 @@ class DistributedFusedAdam(FusedOptimizer):
         self._grads.agree()
         states = self._shards.export()
         saved = super().state_dict()
-        numbers = (number for group in saved["param_groups"] for number in group["params"])
+        numbers = checkpoints.numbers_in(saved)
         by_number = {i: states[id(p)] for i, p in zip(numbers, self.parameters(), strict=True)}
         saved |= {"state": {"step": int(self.state["step"])} | by_number, "format": 2}
         if state_dict_format != 1:
             return saved
+        groups = checkpoints.plain_groups(saved["param_groups"])  # which may raise, on every rank
         if gather_on_root is not False and self.distributed_rank != 0:
             return None
-        torch.save(saved, buffer := io.BytesIO())
-        packed = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
-        return {"gathered_states": [part.clone() for part in packed.chunk(self.distributed_size)]}
+        parts = checkpoints.pack(saved | {"param_groups": groups}, self.distributed_size)
+        return {"gathered_states": parts}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the optimizer, and not the model, from a checkpoint of any number of ranks."""
         if "gathered_states" in state_dict:
-            state_dict = _unpack(state_dict["gathered_states"])
-        states = self._match(state_dict)
+            state_dict = checkpoints.unpack(state_dict["gathered_states"])
+        states = checkpoints.match(state_dict, list(self.parameters()))
         own = dict(self.state)
         super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
         self.state.update(own)
@@ -370,38 +370,18 @@ class DistributedFusedAdam(FusedOptimizer):
         step = int(state_dict["state"]["step"])
         self.state["step"] = own["step"].fill_(step) if self.capturable else step
 
-    def _match(self, saved: dict[str, Any]) -> dict[int, dict[str, Tensor]]:
-        """Each parameter's saved state, by its id, once it is clear that all of it fits."""
-        if saved.get("format") != 2:
-            raise ValueError("This is not a DistributedFusedAdam checkpoint in format 2.")
-        numbers = [number for group in saved["param_groups"] for number in group["params"]]
-        if len(numbers) != len(params := list(self.parameters())):
-            raise ValueError(f"The checkpoint has {len(numbers)} parameters, not {len(params)}.")
-        for number, param in zip(numbers, params, strict=True):
-            for key in KEYS:
-                tensor = saved["state"].get(number, {}).get(key)
-                if tensor is None or tensor.shape != param.shape:
-                    found = "missing" if tensor is None else f"of shape {list(tensor.shape)}"
-                    raise ValueError(
-                        f"Parameter {number} has shape {list(param.shape)}, but its {key!r} in the "
-                        f"checkpoint is {found}."
-                    )
-        return {id(p): saved["state"][number] for number, p in zip(numbers, params, strict=True)}
-
     def __getstate__(self) -> NoReturn:
         raise TypeError("A DistributedFusedAdam is tied to its ranks. Save its `state_dict()`.")
 
 
-def _unpack(parts: Sequence[Tensor]) -> dict[str, Any]:
-    packed = torch.frombuffer(data := bytearray(sum(map(len, parts))), dtype=torch.uint8)
-    torch.cat([part.cpu() for part in parts], out=packed)
-    try:
-        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError) as error:
-        raise ValueError(
-            "This format 1 checkpoint holds objects of NVIDIA's Apex. Load it there, and save it "
-            "again with `state_dict(state_dict_format=2)`."
-        ) from error
+def _objection_to(params: Sequence[Tensor]) -> str | None:
+    if any(map(is_sharded, params)):
+        return "The parameters are DTensors, and so are sharded already. Use FusedAdam for them."
+    if dtypes := {param.dtype for param in params if not param.is_floating_point()}:
+        return f"A parameter is {dtypes.pop()}. Give this optimizer only real floating-point ones."
+    if len(devices := {str(param.device) for param in params}) > 1:
+        return f"The parameters must be on one device, not on {sorted(devices)}."
+    return None
 
 
 def _disable_pre_forward_hook(param: Tensor) -> AbstractContextManager[None]:
