@@ -86,3 +86,23 @@ def test_a_reducer_averages_nested_tensors(rank):
     assert first[0] == 2 * rank.index
     reducer.reduce()
     assert first.tolist() == second.tolist() == [rank.size - 1] * 2
+
+
+@on_ranks(worlds=[TWO])
+def test_a_reducer_averages_the_gradient_of_a_parameter_frozen_since(rank):
+    layer = torch.nn.Linear(1, 1)
+    reducer = Reducer(layer)
+    (layer(torch.ones(1)) * rank.index).backward()
+    layer.bias.requires_grad_(False)
+    reducer.reduce()
+    assert (layer.weight.grad.item(), layer.bias.grad.item()) == (0.5, 0.5)
+
+
+@on_ranks(worlds=[TWO])
+@pytest.mark.parametrize("dtype", [torch.int16, torch.bool, torch.float8_e4m3fn, torch.complex64])
+def test_parameters_of_any_dtype_are_broadcast(rank, dtype):
+    values = torch.full((2, 3), 1.0 - rank.index).to(dtype)
+    parts = values.clone().t(), values[0, 0].clone(), values[:0]
+    params = torch.nn.ParameterList(torch.nn.Parameter(part, False) for part in parts)
+    Reducer(params)
+    assert all((param.to(torch.complex64) == 1).all() for param in params)

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from apex.contrib.optimizers.distributed_fused_adam import (
+    DistributedFusedAdam,
     _multi_tensor_copy,
 )
-from support.numerics import BF16, F32
+from support.numerics import BF16, F16, F32
 from support.ranks import PAIRS, THREE, TWO, on_ranks, run
-from support.sharded import CONTIGUOUS, REMAINDERS, Pair
+from support.sharded import CONTIGUOUS, REMAINDERS, SCALED, Pair
 
 
 def through_a_file(state):
@@ -61,6 +62,33 @@ def test_a_resumed_run_equals_an_unbroken_one(rank, dtype, options, format):
     assert resumed.model.conv.weight.is_contiguous(memory_format=torch.channels_last)
 
 
+@on_ranks(worlds=[TWO])
+@pytest.mark.parametrize("options", [SCALED, {"dtype": F16}])
+def test_loading_the_model_last_keeps_16_bit_masters(rank, options):
+    param = nn.Parameter(torch.randn(4000).to(BF16))
+    optimizer = DistributedFusedAdam([param], lr=0.01, param_sync_dtype=BF16, **options)
+    param.sum().backward()
+    optimizer.step()
+    saved = optimizer.state_dict()["state"]
+    param.detach().copy_(param.detach().clone())
+    torch.testing.assert_close(optimizer.state_dict()["state"], saved, rtol=0, atol=0)
+
+
+@on_ranks(worlds=[TWO])
+def test_saving_while_other_weights_are_swapped_in_costs_the_masters_nothing(rank):
+    param = nn.Parameter(torch.ones(40, dtype=BF16))
+    optimizer = DistributedFusedAdam([param], lr=2**-11)
+    for _ in range(16):
+        optimizer.zero_grad()
+        param.sum().backward()
+        optimizer.step()
+        trained = param.detach().clone()
+        param.detach().fill_(5)
+        assert (optimizer.state_dict()["state"][0]["param"] == 5).all()
+        param.detach().copy_(trained)
+    assert (param == 1 - 2**-7).all()
+
+
 @pytest.mark.parametrize("format", [1, 2])
 def test_a_checkpoint_loads_at_another_world_size(format):
     def begin(rank):
@@ -97,6 +125,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(rank):
     for saved, complaint in (
         (wrong_shape, r"Parameter 9 has shape \[1\]"),
         (Pair(rank, make=Awkward).ours.state_dict(), "has 4 parameters, not 10"),
+        (None, "Every rank needs"),
         (pair.theirs.state_dict(), "not a DistributedFusedAdam checkpoint"),
         ({"gathered_states": [torch.ones(9, dtype=torch.uint8)]}, "state_dict_format=2"),
     ):

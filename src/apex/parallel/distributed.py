@@ -172,6 +172,8 @@ class Reducer:
             flat_dist_call(self.grads, dist.all_reduce)
         else:
             self._averager.reduce()
+            frozen = (p.grad for p in self.module.parameters() if not p.requires_grad)
+            flat_dist_call([grad for grad in frozen if grad is not None], dist.all_reduce)
 
 
 def _tensors_in(nested: Any) -> Iterator[Tensor]:

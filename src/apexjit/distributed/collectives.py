@@ -11,6 +11,7 @@ from torch import Tensor
 Group = Any  # a process group, or None for the default one
 
 _BROADCAST_BYTES = 2**28
+_PORTABLE = torch.float16, torch.bfloat16, torch.float32, torch.float64  # others travel as bytes
 
 
 def or_world(group: Group) -> Group:
@@ -47,8 +48,8 @@ def broadcast_parameters(params: Iterable[Tensor], group: Group = None) -> None:
     """Give every rank the values of the group's first."""
     if tensors := [param.detach() for param in params]:
         require_same("parameters", describe(tensors), tensors[0].device, group)
-        real = [torch.view_as_real(t) if t.is_complex() else t for t in tensors]
-        dist._broadcast_coalesced(or_world(group), real, _BROADCAST_BYTES, 0)
+        sent = [t if t.dtype in _PORTABLE else t.unsqueeze(-1).view(torch.uint8) for t in tensors]
+        dist._broadcast_coalesced(or_world(group), sent, _BROADCAST_BYTES, 0)
 
 
 def first_ranks(numbers: Sequence[int], device: torch.device, group: Group) -> list[int]:

@@ -118,7 +118,8 @@ class StateBucket:
         """Take a step, and write the new parameters to `out`."""
         bucket, low_bits = self.bucket, self.param_remainders_shard
         assert bucket.grad_shard is not None
-        self._adopt_edits()
+        if (edited := self._edited_masters()) is not None:
+            self._write(PARAM, edited)
         moments = [self._read(EXP_AVG), self._read(EXP_AVG_SQ)]
         if low_bits is None:
             weights = self._read(PARAM, torch.float32)
@@ -150,13 +151,16 @@ class StateBucket:
 
     def export(self) -> list[dict[str, Tensor]]:
         """Each parameter's whole state, on the CPU. Collective."""
-        self._adopt_edits()
+        edited = self._edited_masters()
+        shards = (
+            edited if key == PARAM and edited is not None else self._read(key) for key in KEYS
+        )
         columns = [
             [
                 view.to("cpu", copy=True, memory_format=torch.contiguous_format)
-                for view in self.bucket.gather(self._read(key))
+                for view in self.bucket.gather(shard)
             ]
-            for key in KEYS
+            for shard in shards
         ]
         return [dict(zip(KEYS, row, strict=True)) for row in zip(*columns, strict=True)]
 
@@ -173,20 +177,24 @@ class StateBucket:
     def note_versions(self) -> None:
         self._versions = [fragment.param._version for fragment in self.fragments]
 
-    def _adopt_edits(self) -> None:
-        """Let weights that somebody has loaded or changed in place replace their masters."""
-        earlier = self._versions
-        self.note_versions()
-        if self._versions == earlier or PARAM not in self._shards:
-            return
-        bucket, masters = self.bucket, self._read(PARAM)
+    def _edited_masters(self) -> Tensor | None:
+        """New masters, if somebody has loaded weights or changed them in place."""
+        versions = [fragment.param._version for fragment in self.fragments]
+        if versions == self._versions or PARAM not in self._shards:
+            return None
+        bucket, wire = self.bucket, self.bucket.dtypes.param_sync
+        masters = self._read(PARAM).to(torch.float32, copy=True)
         weights = bucket.pieces(bucket.shard_of(bucket.params, torch.float32))
+        # A 16-bit master and its weight are two roundings of one number, which is gone.
+        exact = not self._scaled and self._dtype in (torch.float32, wire)
+        error = 0 if exact else torch.finfo(self._dtype).eps / 2
         for part, master, weight in zip(
             self.fragments, bucket.pieces(masters), weights, strict=True
         ):
-            unchanged = master.to(bucket.dtypes.param_sync).to(part.param.dtype) == weight
-            master.copy_(master.where(unchanged, weight))
-        self._write(PARAM, masters)
+            slack, dtype = master.abs() * error, part.param.dtype
+            low, high = (bound.to(wire).to(dtype) for bound in (master - slack, master + slack))
+            master.copy_(master.where((low <= weight) & (weight <= high), weight))
+        return masters.to(self.precision)
 
     def _read(self, key: str, model_dtype: torch.dtype | None = None) -> Tensor:
         """The shard itself where it is kept plainly, and otherwise a copy."""

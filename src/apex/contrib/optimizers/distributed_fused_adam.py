@@ -359,6 +359,8 @@ class DistributedFusedAdam(FusedOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the optimizer, and not the model, from a checkpoint of any number of ranks."""
+        if state_dict is None:
+            raise ValueError("Every rank needs the checkpoint. Load the first rank's on all.")
         if "gathered_states" in state_dict:
             state_dict = checkpoints.unpack(state_dict["gathered_states"])
         states = checkpoints.match(state_dict, list(self.parameters()))
