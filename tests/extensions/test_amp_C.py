@@ -280,3 +280,10 @@ def test_update_scale_hysteresis(real_device):
         *[(16, 0, 1), (8, 0, 0), (4, 0, -1), (4, 1, 2)],
     ]
     assert run(2.0**127, [0, 0])[-1] == (2.0**127, 0, 2)
+
+
+def test_bias_correction_refuses_step_zero(device):
+    lists = [[torch.ones(3, device=device)] for _ in range(4)]
+    with pytest.raises(ValueError, match="step is 0"):
+        call("adam", device, lists, LR, *BETAS, EPS, 0, 1, 1, 0)
+    assert all(tensor.eq(1).all() for (tensor,) in lists)

@@ -3,10 +3,10 @@
 import triton.language as tl
 
 from apexjit.runtime.chunks import (
-    is_finite,
     largest,
     load,
     locate,
+    not_finite,
     raise_flag,
     report,
     scalar,
@@ -20,7 +20,7 @@ def scale(chunks, skip, sources, targets, factor, found_inf, VECTORIZED: tl.cons
     tensor, at, mask = locate(chunks, skip, VECTORIZED)
     x = load(sources, tensor, at, mask, VECTORIZED)
     store(targets, tensor, at, mask, x * scalar(factor), VECTORIZED)
-    raise_flag(found_inf, ~is_finite(x))
+    raise_flag(found_inf, not_finite(x))
 
 
 @kernel
@@ -32,7 +32,7 @@ def axpby(
     x = load(xs, tensor, at, mask, VECTORIZED)
     y = load(ys, tensor, at, mask, VECTORIZED)
     store(targets, tensor, at, mask, scalar(a) * x + scalar(b) * y, VECTORIZED)
-    raise_flag(found_inf, (~is_finite(x) & CHECK_X) | (~is_finite(y) & CHECK_Y))
+    raise_flag(found_inf, (not_finite(x) & CHECK_X) | (not_finite(y) & CHECK_Y))
 
 
 @kernel
@@ -55,4 +55,4 @@ def magnitudes(
     share = largest(tl.abs(x)) if MAX else tl.sum(x * x)
     report(partials, 0, share)
     if found_inf is not None:
-        tl.store(found_inf, 1, ~is_finite(share))
+        tl.store(found_inf, 1, not_finite(share))

@@ -12,9 +12,11 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from apexjit.ops.lists import Scalar, clip_factor
 from apexjit.ops.optimizers.updates import Moments
+from apexjit.ops.sharing import separate
 from apexjit.optim.clipping import total_norm
 from apexjit.optim.cohort import HALF, MASTER, Cohort, Group, State, attach_states, gradients
-from apexjit.optim.options import check_group, options_of
+from apexjit.optim.options import check_group, options_of, refuse_foreign_options
+from apexjit.runtime.operands import operands, share_memory
 from apexjit.runtime.tables import current_queue, keep_for_graphs, upload
 
 Closure = Callable[[], Any] | None
@@ -109,9 +111,11 @@ class FusedOptimizer(Optimizer):
             if scaling.overflow.item():
                 return
             scaling = scaling._replace(overflow=None)
-        self._read_state(cohorts)
-        for cohort in cohorts:
-            cohort.check(writes_grads=self._WRITES_GRADS or scaling.unscales)
+        writes_grads = self._WRITES_GRADS or scaling.unscales
+        if writes_grads and share_memory(operands([cohort.grads for cohort in cohorts])):
+            separate([param for cohort in cohorts for param in cohort.params])
+            cohorts = self._gather(grads)
+        self._read_state(cohorts, writes_grads)
         if self._COUNTS_STEPS:
             self._count_step(self.param_groups, scaling.overflow)
         for cohort in cohorts:
@@ -190,15 +194,19 @@ class FusedOptimizer(Optimizer):
 
     # State
 
-    def _read_state(self, cohorts: list[Cohort]) -> None:
+    def _read_state(self, cohorts: list[Cohort], writes_grads: bool) -> None:
+        """Checks come first, so that after a refused step a first step is still the first."""
         attach_states(cohorts, self.state)
+        incomplete = [c for c in cohorts if not c.read_state(self._STATE, self.master_weights)]
         for cohort in cohorts:
-            if not cohort.read_state(self._STATE, self.master_weights):
-                self._refuse_capture("has state still to create; take one step before capturing")
-                cohort.fresh = [self._STATE[0] not in state for state in cohort.states]
-                for param, state in zip(cohort.params, cohort.states, strict=True):
-                    self._complete_state(param, state)
-                cohort.read_state(self._STATE, self.master_weights)
+            cohort.check(writes_grads)
+        for cohort in incomplete:
+            self._refuse_capture("has state still to create; take one step before capturing")
+            cohort.fresh = [self._STATE[0] not in state for state in cohort.states]
+            for param, state in zip(cohort.params, cohort.states, strict=True):
+                self._complete_state(param, state)
+            cohort.read_state(self._STATE, self.master_weights)
+            cohort.check(writes_grads)
 
     def _complete_state(self, param: Tensor, state: State) -> State:
         for key in self._STATE:
@@ -286,6 +294,7 @@ class FusedOptimizer(Optimizer):
         states = {index: copy(state) for index, state in saved["state"].items()}
         for group in groups:
             check_group(group, self.defaults)
+            refuse_foreign_options(group, self.defaults)
             own = [states[index] for index in group["params"] if index in states]
             if self._COUNTS_STEPS and (steps := [int(s.pop("step")) for s in own if "step" in s]):
                 group["step"] = group.get("step") or max(steps)  # torch counts for each parameter

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from apexjit.ops import lists
 from apexjit.ops.lists import Scalar, Tensors
+from apexjit.ops.sharing import separate
 from apexjit.optim.cohort import are_tensors, gradients
-from apexjit.runtime.operands import Operand
+from apexjit.runtime.operands import Operand, share_memory
 
 
 def total_norm(groups: Sequence[Tensors], factor: Scalar | None = None) -> Tensor:
@@ -21,12 +22,14 @@ def total_norm(groups: Sequence[Tensors], factor: Scalar | None = None) -> Tenso
 def clip_by_total_norm(
     parameters: Iterable[Tensor], max_norm: Scalar, error_if_nonfinite: bool
 ) -> Tensor:
-    grads = gradients(parameters)
-    if not all(are_tensors(grads)):
-        grads = list(compress(grads, are_tensors(grads)))
-    if not grads:
+    params = list(parameters)
+    if not (grads := _present_gradients(params)):
         return torch.tensor(0.0)
-    grads = Operand(grads, "the gradients")
+    if any(dtype.is_complex for dtype in grads.layout.dtypes):
+        return torch.nn.utils.clip_grad_norm_(params, float(max_norm), 2, error_if_nonfinite)
+    if share_memory([grads]):
+        separate(params)
+        grads = _present_gradients(params)
     norm = total_norm([grads])
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(
@@ -35,3 +38,9 @@ def clip_by_total_norm(
         )
     lists.clip(grads, norm, max_norm)
     return norm
+
+
+def _present_gradients(params: Iterable[Tensor]) -> Operand:
+    grads = gradients(params)
+    complete = all(are_tensors(grads))
+    return Operand(grads if complete else compress(grads, are_tensors(grads)), "the gradients")

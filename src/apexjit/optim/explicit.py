@@ -8,6 +8,8 @@ from torch import Tensor
 
 from apexjit.ops import lists
 from apexjit.optim.cohort import Group, gradients
+from apexjit.runtime.operands import operands
+from apexjit.runtime.plan import plan_for
 
 PerGroup = Iterable[Any] | None  # a list for each group, or just the list if there is one group
 
@@ -43,5 +45,6 @@ def explicit_step(
                     raise ValueError(f"output_params has a tensor of {shapes}.")
                 sources.append(param)
                 targets.append(output)
+    plan_for(operands([sources, targets]), writes=[1])  # raises now what the copy would
     yield by_group
     lists.scale(sources, targets, 1)

@@ -45,6 +45,16 @@ def check_group(group: Group, defaults: Group) -> None:
         raise RuntimeError(f"norm_type is {group['norm_type']!r}; use 2, or 0 for the maximum.")
 
 
+def refuse_foreign_options(group: Group, defaults: Group) -> None:
+    """torch's checkpoints may ask for a different update, which would go unheeded."""
+    for name in ("maximize", "amsgrad", "lr_decay"):
+        if name not in defaults and group.get(name):
+            raise ValueError(
+                f"The checkpoint has {name}={group[name]!r}, which this optimizer lacks. Resume "
+                f'with torch\'s optimizer, or delete "{name}" from its groups to go on without.'
+            )
+
+
 def _is_number(value: Any) -> bool:
     if type(value) is float:
         return value == value

@@ -2,21 +2,18 @@
 
 import sys
 from collections.abc import Collection, Sequence
-from operator import add, attrgetter, le
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from apexjit.ops import lists
+from apexjit.ops.sharing import separate
 from apexjit.precision.masters import MasterWeights
 from apexjit.precision.scaling import Scale
 
 # Above this many elements, an allocation costs little beside the work on the tensor, and the
 # memory is better left to the activations between steps.
 _LARGEST_KEPT_GRADIENT = 2**18
-
-_nbytes = attrgetter("nbytes")
 
 
 class Gradients:
@@ -96,25 +93,6 @@ class Gradients:
                 work.targets.append(target)
             else:
                 work.sums.append((new, old, old))
-
-
-@torch._disable_dynamo
-def separate(params: Collection[Tensor]) -> None:
-    """Give memory of their own to gradients that share it, so that none is unscaled twice.
-
-    Autograd leaves them so after a sum of views, such as `a[None] + b[None]`.
-    """
-    grads = [grad for p in params if type(grad := p.grad) is Tensor and not grad.is_sparse]
-    starts = list(map(Tensor.data_ptr, grads))
-    if all(map(le, sorted(map(add, starts, map(_nbytes, grads))), sorted(starts)[1:])):
-        return
-    dense, end = set(grads), 0
-    pairs: list[Any] = [(param, param.grad) for param in params if param.grad in dense]
-    for param, grad in sorted(pairs, key=lambda pair: pair[1].data_ptr()):
-        if grad.data_ptr() < end:
-            param.grad = grad.clone()
-        else:
-            end = grad.data_ptr() + grad.nbytes
 
 
 def zero(params: Sequence[Tensor], set_to_none: bool) -> None:

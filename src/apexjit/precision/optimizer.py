@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from apexjit.ops.sharing import separate
 from apexjit.precision import casts
 from apexjit.precision.distributed import reduction_is_postponed
-from apexjit.precision.gradients import Gradients, separate, zero
+from apexjit.precision.gradients import Gradients, zero
 from apexjit.precision.masters import MasterWeights
 from apexjit.precision.scaling import LossScale, Scale, StepGate
 

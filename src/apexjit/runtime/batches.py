@@ -29,10 +29,16 @@ class Batch(NamedTuple):
     flattened: list[tuple[int, int]]  # the index and length of each entry that is a flat view
 
 
-def cut(group: Group, positions: Iterable[int], one_pass: bool) -> list[Batch]:
+def need_no_widening(group: Group) -> bool:
+    """For a twin that rounds once. A CPU's operators can compute 16-bit results in float32."""
+    dtypes = set(group.dtypes) - {None}
+    return len(dtypes) == 1 and (group.device.type == "cpu" or group.wide in dtypes)
+
+
+def cut(group: Group, positions: Iterable[int], as_they_are: bool) -> list[Batch]:
     on_cpu = group.device.type == "cpu"
     limit = _BATCH_FOR_A_THREAD * torch.get_num_threads() if on_cpu else _ACCELERATOR_BATCH
-    if one_pass and {None, group.wide}.issuperset(group.dtypes):
+    if as_they_are:
         limit = sys.maxsize
     key = limit, tuple(positions)
     if (batches := group.batches.get(key)) is None:

@@ -46,15 +46,17 @@ def store(table, tensor, at, mask, values, VECTORIZED: tl.constexpr):
 @triton.jit
 def scalar(value, dtype: tl.constexpr = tl.float32):
     """A number that the caller gave either as such or as a one-element tensor."""
-    number = value  # the interpreter makes a tensor of a float on assignment
+    number = value
+    if isinstance(value, float):  # only in the interpreter, which leaves floats as they are
+        number = tl.full([], value, tl.float32)
     if number.dtype.is_ptr():
         number = tl.load(number)
     return number.to(dtype)
 
 
 @triton.jit
-def is_finite(values):
-    return tl.abs(values) < float("inf")
+def not_finite(values):
+    return (tl.abs(values) < float("inf")) == 0  # Triton 3.0's interpreter has no `~` on booleans
 
 
 @triton.jit

@@ -107,6 +107,7 @@ class Plan:
             for i, tensors in enumerate(lists)
         ]
         irregular = _irregular_positions(list(present.values()))
+        irregular.update(*(tensors.layout.negated for tensors in present.values()))
         # Entries that must go through a dense copy: (list, position) -> the copy's strides.
         self.restrided: dict[tuple[int, int], Sequence[int]] = {}
         for position in sorted(irregular):
@@ -145,9 +146,9 @@ def plan_for(
     return plan
 
 
-def _dtypes(i: int, tensors: Sequence[Tensor], any_dtype: bool) -> list[torch.dtype]:
+def _dtypes(i: int, tensors: Operand, any_dtype: bool) -> list[torch.dtype]:
     dtypes = list(map(attrgetter("dtype"), tensors))
-    if not any_dtype and (others := set(dtypes).difference(FLOATS)):
+    if not any_dtype and (others := tensors.layout.dtypes.difference(FLOATS)):
         position = min(map(dtypes.index, others))
         raise RuntimeError(
             f"Entry {position} of tensor list {i} has dtype {dtypes[position]}; "
@@ -197,10 +198,10 @@ def strides_that_matter(tensor: Tensor) -> list[int]:
 def _dense_strides(
     row: dict[int, Tensor], writes: Collection[int]
 ) -> Iterator[tuple[int, Sequence[int]]]:
-    """The entries to restride, so that all are dense and equal shapes have equal strides."""
+    """The entries to restride, so that all are dense, none is negated, and equal shapes agree."""
     layouts: dict[torch.Size, Tensor] = {}
     for i in sorted(row, key=lambda i: i not in writes):  # copying an input is the cheaper way
         tensor = row[i]
         layout = layouts.setdefault(tensor.shape, torch.empty_like(tensor, device="meta"))
-        if strides_that_matter(tensor) != strides_that_matter(layout):
+        if tensor.is_neg() or strides_that_matter(tensor) != strides_that_matter(layout):
             yield i, layout.stride()

@@ -7,7 +7,7 @@ reuses its memory only after the launches that read it. One that a CUDA graph re
 from array import array
 from collections.abc import Callable, Sequence
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -16,6 +16,8 @@ from apexjit.runtime import driver
 VECTOR_BYTES = 16
 _MAX_CACHED_ADDRESSES = 2**18
 _ENTRY_OVERHEAD = 64  # an allocation takes at least 512 bytes, the room of 64 addresses
+
+_Value = TypeVar("_Value")
 
 
 class Queue(NamedTuple):
@@ -64,29 +66,26 @@ def upload(
     return expand(table)
 
 
-class _AddressCache:
+class _AddressCache(dict[object, Any]):
     """Gradients tend to return to a few sets of addresses, so most steps upload nothing."""
 
-    def __init__(self) -> None:
-        self._tables: dict[tuple[object, ...], AddressTable] = {}
-        self._size = 0
+    _size = 0
 
-    def __call__(self, addresses: Sequence[int], dtype: torch.dtype, queue: Queue) -> AddressTable:
-        key = (queue, dtype, addresses)
-        if (table := self._tables.get(key)) is None:
-            if self._size > _MAX_CACHED_ADDRESSES:
-                self._tables, self._size = {}, 0
-            self._size += len(addresses) + _ENTRY_OVERHEAD
-            table = self._tables[key] = _build(addresses, dtype, queue)
-        return table
+    def add(self, key: object, value: _Value, addresses: int) -> _Value:
+        if self._size > _MAX_CACHED_ADDRESSES:
+            self.clear()
+            self._size = 0
+        self._size += addresses + _ENTRY_OVERHEAD
+        self[key] = value
+        return value
 
 
-def _build(addresses: Sequence[int], dtype: torch.dtype, queue: Queue) -> AddressTable:
+address_cache = _AddressCache()
+
+
+def address_table(addresses: Sequence[int], dtype: torch.dtype, queue: Queue) -> AddressTable:
     pointers = upload(torch.frombuffer(array("q", addresses), dtype=dtype), queue)
     if gcd(*addresses) % VECTOR_BYTES == 0:
         return AddressTable(pointers, frozenset())
     misaligned = (i for i, address in enumerate(addresses) if address % VECTOR_BYTES)
     return AddressTable(pointers, frozenset(misaligned))
-
-
-address_table = _AddressCache()

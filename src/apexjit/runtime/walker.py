@@ -64,7 +64,9 @@ class ListOp:
     raw: Collection[int] = ()  # lists of any dtype, which the twin gets as they are
     reductions: int = 0
     combine: Literal["sum", "amax"] = "sum"
-    one_pass: bool = False  # the twin makes no temporaries, so it gains nothing from batches
+    # The twin makes no temporaries and rounds each result once. So it gains nothing from batches,
+    # and on a CPU it gets lists that share a 16-bit dtype as they are.
+    one_pass: bool = False
 
     def __call__(
         self, lists: Lists, *scalars: object, skip: Tensor | None = None, **constants: object
@@ -169,11 +171,12 @@ class ListOp:
         skip, *others = [s if type(s) in _NUMBERS else _for_twin(s, group.wide) for s in scalars]
         if skip is not None and skip != 0:
             return
-        cut, shares = batches.cut(group, positions, self.one_pass), []
+        as_they_are = self.one_pass and batches.need_no_widening(group)
+        cut, shares = batches.cut(group, positions, as_they_are), []
         with batches.unseen_by_autograd():
             for batch in cut:
                 views = batches.entries(batch, lists)
-                wide = batches.widen(views, group, self.raw)
+                wide = views if as_they_are else batches.widen(views, group, self.raw)
                 own = [s.values[batch.positions] if type(s) is PerTensor else s for s in others]
                 shares.append(self.twin(batch, *wide, *own, **constants))
                 for i in self.writes:
@@ -219,7 +222,7 @@ def _for_twin(scalar: Any, wide: torch.dtype) -> Any:
 
 @contextmanager
 def _dense_copies(lists: Lists, plan: Plan, writes: Collection[int]) -> Iterator[Lists]:
-    """Swap in a dense copy for each tensor that has gaps or disagrees with its partners' layout."""
+    """Swap in a dense copy for each tensor with gaps, a negation bit or a layout of its own."""
     originals: Any = lists
     dense: Any = [None if tensors is None else list(tensors) for tensors in lists]
     for (i, position), strides in plan.restrided.items():

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from apex.contrib.clip_grad import clip_grad_norm_
-from support.numerics import BF16, F32, F64, assert_matches
+from support.numerics import BF16, F16, F32, F64, assert_matches
 from support.optimizers import give_grads, parameters
 from support.tensor_lists import doubles, tensor_lists
 
@@ -51,3 +51,17 @@ def test_error_if_nonfinite_leaves_the_gradients(device):
 
 def test_no_gradients_give_zero():
     assert clip_grad_norm_([torch.ones(1)], 1).equal(torch.tensor(0.0))
+
+
+def test_complex_gradients_are_clipped_too():
+    params = [torch.zeros(1, dtype=torch.complex64), torch.zeros(1)]
+    params[0].grad, params[1].grad = torch.tensor([3 + 4j]), torch.tensor([12.0])
+    assert clip_grad_norm_(iter(params), 6.5).item() == 13
+    torch.testing.assert_close(params[0].grad, torch.tensor([1.5 + 2j]))
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_the_factor_is_not_rounded_to_16_bits(dtype):
+    give_grads(params := parameters("cpu", dtype, [(1000,)]), 0)
+    before, norm = params[0].grad.float(), clip_grad_norm_(params, 7)
+    assert params[0].grad.equal((before * (7 / (norm + 1e-6))).to(dtype))

@@ -75,3 +75,13 @@ def test_sgd_and_lamb_agree_with_todays(device):
 
 def test_the_wrapper_has_its_name_of_2019_too():
     assert optimizers.FP16_Optimizer is FP16_Optimizer
+
+
+@pytest.mark.parametrize("spoiled", ["grads", "output_params"])
+def test_after_a_refused_step_the_next_is_still_the_first(spoiled):
+    optimizer = FusedSGD([param := torch.ones(3)], lr=1, momentum=0.9, dampening=0.5)
+    good = {"grads": [torch.ones(3)], "output_params": [torch.ones(3)]}
+    with pytest.raises(RuntimeError, match="int64"):
+        optimizer.step(**good | {spoiled: [torch.ones(3, dtype=torch.int64)]})
+    optimizer.step(**good)
+    assert param.tolist() == [0] * 3

@@ -202,3 +202,14 @@ def test_bfloat16_with_stochastic_rounding_trains_as_well_as_float32(real_device
     best = final_loss(FusedAdam, F32)
     assert final_loss(LeanAdam, BF16) < 1.01 * best
     assert final_loss(FusedAdam, BF16) > 2 * best  # rounding to nearest loses most steps
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_sgd_does_not_round_its_rate_or_momentum_to_16_bits(dtype):
+    param = torch.zeros(4000, dtype=dtype)
+    optimizer = FusedSGD([param], lr=0.3, momentum=0.9)
+    buffer = optimizer.state[param]["momentum_buffer"] = torch.randn_like(param)
+    param.grad, wanted = torch.zeros_like(param), (buffer.float() * 0.9).to(dtype)
+    optimizer.step()
+    assert buffer.equal(wanted)
+    assert param.equal((wanted.float() * -0.3).to(dtype))

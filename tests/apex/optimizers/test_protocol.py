@@ -253,3 +253,11 @@ def test_a_bad_group_is_not_added():
     give_grads(params, 0)
     optimizer.step()
     assert len(optimizer.param_groups) == 1
+
+
+@pytest.mark.parametrize("option", ["maximize", "amsgrad"])
+def test_a_checkpoint_that_asks_for_another_update_is_refused(option):
+    saved = train(torch.optim.AdamW(parameters("cpu"), **{option: True}), [0]).state_dict()
+    with pytest.raises(ValueError, match=f"{option}=True"):
+        (optimizer := FusedAdam(parameters("cpu"))).load_state_dict(saved)
+    assert not optimizer.state

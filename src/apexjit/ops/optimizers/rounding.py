@@ -10,13 +10,16 @@ import torch
 from torch import Tensor
 
 from apexjit.ops.optimizers.updates import Step
-from apexjit.runtime.tables import address_table, current_queue
+from apexjit.runtime.tables import address_cache, address_table, current_queue
 
 
 def rounding_keys(seed: int, places: Iterable[int], device: torch.device) -> Tensor:
     """A key for each tensor, given its place among its optimizer's parameters."""
     keys = tuple(map(((int(seed) * 0x9E3779B1) % 2**32).__add__, places))
-    return address_table(keys, torch.int64, current_queue(device)).pointers  # uploaded only once
+    queue = current_queue(device)
+    if (table := address_cache.get((queue, keys))) is None:
+        table = address_cache.add((queue, keys), address_table(keys, torch.int64, queue), len(keys))
+    return table.pointers
 
 
 def scramble(bits: Tensor) -> Tensor:

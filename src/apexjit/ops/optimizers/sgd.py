@@ -1,6 +1,7 @@
 """Stochastic gradient descent with momentum, over lists of tensors."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +31,8 @@ def sgd(
     skip: Tensor | None = None,
 ) -> None:
     """One step. A `first_run` starts the buffers afresh; without momentum they are left alone."""
-    plain = not (momentum or any(decay)) and grad_scale is None and weights.masters is None
+    extras = nesterov or dampening or first_run or any(decay)
+    plain = not extras and grad_scale is None and weights.masters is None
     (_PLAIN_SGD if plain else _SGD)(
         (grads, *weights.lists, buffers if momentum else None),
         as_scalar(lr),
@@ -74,5 +76,23 @@ def _twin(
     updates.publish(weights, params)
 
 
+def _plain_twin(batch: Batch, *arguments: Any, **constants: Any) -> None:
+    grads, params, _, buffers, lr, _, _, _, momentum, *_ = arguments
+    if not params[0].is_cpu:
+        _twin(batch, *arguments, **constants)
+        return
+    # `add` would round its alpha to a 16-bit dtype, whereas `addcmul` keeps its value in float32.
+    one = params[0].new_ones(()) if params[0].itemsize == 2 else None
+    for grad, buffer in zip(grads, buffers, strict=True) if buffers else ():
+        if one is None:
+            torch.add(grad, buffer, alpha=momentum, out=buffer)
+        else:
+            torch.addcmul(grad, buffer, one, value=momentum, out=buffer)
+    if one is None:
+        updates.descend_(params, lr, buffers or grads)
+    else:
+        torch._foreach_addcmul_(params, buffers or grads, [one] * len(params), -float(lr))
+
+
 _SGD = ListOp(lambda: _kernels.sgd, _twin, writes=[1, 2, 3])
-_PLAIN_SGD = replace(_SGD, one_pass=True)
+_PLAIN_SGD = replace(_SGD, twin=_plain_twin, one_pass=True)

@@ -72,6 +72,8 @@ class Moments(NamedTuple):
         log1, log2 = (math.log(b) if bias_correction and b else -math.inf for b in (beta1, beta2))
         gain1 = 1 - beta1 if grad_averaging else 1.0
         step = step if isinstance(step, Tensor) else int(step)
+        if bias_correction and type(step) is int and step < 1:
+            raise ValueError(f"step is {step}; bias correction needs a count that starts at 1.")
         return cls(step, beta1, gain1, log1, beta2, 1 - beta2, log2, float(eps))
 
 
