@@ -114,6 +114,55 @@ def test_a_dependency_that_would_replace_torch_stops_the_installation(machine):
     assert "beside this torch" in report["findings"][0]["summary"]
 
 
+@pytest.mark.usefixtures("with_uv")
+def test_one_dependency_does_not_replace_another_with_a_version_that_does_not_suit(machine):
+    preinstall(machine, "arrays", "1")
+    publish(machine, "arrays", "2")
+    publish(machine, "images", "1", requires=["arrays"])
+    publish(machine, "images", "2", requires=["arrays>=2"])
+    folder = project(Path.cwd(), c_code=WITH_GPU_CODE, requires=["arrays<2", "images"])
+    answer(machine, "build", folder)
+    assert (machine.site / "arrays-1.dist-info").exists()
+    assert (machine.site / "images-1.dist-info").exists()
+
+
+@pytest.mark.usefixtures("with_uv")
+def test_triton_is_not_installed_over_the_one_that_torch_brought(machine):
+    preinstall(machine, "pytorch-triton", "3.1", {"triton/__init__.py": "torchs = True"})
+    publish(machine, "triton", "3.0", {"triton/__init__.py": ""})
+    publish(machine, "kernels", "1", requires=["triton"])
+    refused(machine, project(machine.root / "a", c_code=WITH_GPU_CODE, requires=["kernels"]))
+    answer(machine, "build", project(machine.root / "b", c_code=WITH_GPU_CODE, requires=["triton"]))
+    assert (machine.site / "triton/__init__.py").read_text() == "torchs = True"
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_dependencies_are_taken_back_if_the_wheel_does_not_go_in(machine, installer, request):
+    if installer == "uv":
+        request.getfixturevalue("with_uv")
+    preinstall(machine, "arrays", "1", {"arrays.py": "old"})
+    publish(machine, "arrays", "1", {"arrays.py": "old"})
+    publish(machine, "arrays", "2", {"arrays.py": "new"})
+    publish(machine, "images", "1", {"images.py": ""}, ["arrays>=2"])
+    write(machine.site / "ext", "a file where the package's folder must go")
+    before = sorted(machine.site.glob("[aijt]*"))
+    folder = project(Path.cwd(), c_code=WITH_GPU_CODE, requires=["images"])
+    report = answer(machine, "build", folder, status=1)
+    assert report["findings"][0]["summary"] == "The wheel could not be installed."
+    assert sorted(machine.site.glob("[aijt]*")) == before
+    assert (machine.site / "arrays.py").read_text() == "old"
+
+
+@pytest.mark.usefixtures("with_uv")
+def test_the_users_constraints_hold_for_dependencies(machine):
+    for version in "12":
+        publish(machine, "images", version)
+    limits = write(Path("limits.txt"), "images<2")
+    folder = project(Path.cwd(), c_code=WITH_GPU_CODE, requires=["images"])
+    answer(machine, "build", folder, "--", "-c", limits)
+    assert (machine.site / "images-1.dist-info").exists()
+
+
 def test_a_wheel_without_gpu_code_is_kept_and_not_installed(machine):
     report = refused(machine, project(Path.cwd(), c_code=ON_CPU))
     assert report["cause"] == "built-without-cuda"
@@ -139,13 +188,15 @@ def test_another_distributions_files_are_not_overwritten(machine):
     [
         ("a.cpp:1:10: fatal error: THC/THC.h: No such file", "source-too-old-for-torch"),
         ("a.cpp:7:1: error: 'colour' was not declared in this scope", "build-failed"),
+        ("FAILED: a.o\nwrap a.cu\n/bin/sh: 1: wrap: not found\nninja: stopped", "build-failed"),
     ],
 )
 def test_a_failed_build_is_explained_from_its_log(machine, message, cause):
     report = refused(machine, project(Path.cwd(), hook=f"raise SystemExit({message!r})"))
     assert report["cause"] == cause
     quoted = report["findings"][0]["evidence"][0]
-    assert message in report["log"].read_text().split("\n")[quoted["line"] - 1]
+    assert quoted["text"] in report["log"].read_text().split("\n")[quoted["line"] - 1]
+    assert quoted["text"] in (message, "/bin/sh: 1: wrap: not found")
 
 
 def test_a_wheel_for_another_machine_gets_past_a_minor_version_check(machine, tmp_path):

@@ -16,8 +16,8 @@ from support.machines import TOOLKIT_FILES, Machine, program, write
 
 
 @pytest.fixture
-def machine(tmp_path, monkeypatch):
-    machine = Machine(tmp_path / "a user's machine", monkeypatch)
+def machine(tmp_path, monkeypatch, request):
+    machine = Machine(tmp_path / getattr(request, "param", "machine"), monkeypatch)
     machine.torch("2.9.1+cu128", "12.8")
     machine.gcc("9.4.0")
     return machine
@@ -140,6 +140,44 @@ def test_nvcc_poses_as_torchs_version_only_while_that_is_asked_for(machine):
     assert "release 12.6" in says("-c")
     machine.environ |= posing["env"]
     assert answer(machine, "env")["env"]["CUDACXX"] == str(nvcc)
+
+
+@pytest.mark.parametrize("machine", ["a user's machine (2)"], indirect=True)
+@pytest.mark.parametrize("without", [(), ("cusparse.h",)], ids=["installed", "linked"])
+def test_programs_get_paths_that_need_no_quotes(machine, without):
+    machine.toolkit("12.8", without=without)
+    write(machine.site / "nvidia/cusparse/include/cusparse.h")
+    settings = answer(machine, "env")["env"]
+    # As torch writes them into its ninja files.
+    script = "{CUDA_HOME}/bin/nvcc -V && {CC} && {CXX}".format_map(settings)
+    assert "release 12.8" in subprocess.check_output(script, shell=True, text=True)
+    machine.environ |= settings
+    assert answer(machine, "env")["env"].items() <= settings.items()
+
+
+@pytest.mark.parametrize("machine", ["a user's machine"], indirect=True)
+def test_links_are_not_made_in_another_users_folder(machine, monkeypatch):
+    machine.toolkit("12.8")
+    monkeypatch.setattr(os, "getuid", lambda: 54321)
+    result = run(machine, "env")
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "is another user's" in result.stderr
+
+
+def test_a_toolkit_whose_path_nvcc_would_run_is_refused(machine):
+    machine.environ["CUDA_HOME"] = str(machine.toolkit("12.8", machine.root / "$(date)"))
+    result = run(machine, "env")
+    assert result.exit_code == 2
+    assert "interpret the $ in" in result.stderr
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can give a folder away")
+def test_a_strangers_nvcc_beside_the_users_is_never_run(machine):
+    machine.environ["CUDA_HOME"] = str(machine.toolkit("12.6", machine.root / "home/me"))
+    planted = program(machine.root / "home/stranger/bin/nvcc", f": > {machine.root}/ran")
+    os.chown(planted.parent.parent, 54321, -1)
+    assert answer(machine, "env")["toolkit"]["version"] == "12.6"
+    assert not (machine.root / "ran").exists()
 
 
 def test_a_stray_pytorch_nvcc_is_replaced(machine):

@@ -2,6 +2,7 @@
 
 import sys
 import sysconfig
+import tempfile
 import textwrap
 import venv
 from dataclasses import replace
@@ -51,6 +52,7 @@ class Machine:
         monkeypatch.setattr(toolkits, "SYSTEM_PREFIXES", ())
         monkeypatch.setattr(compilers, "SYSTEM_PLACES", ())
         monkeypatch.setattr(driver, "cuda_of_library", lambda environ: None)
+        monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp(dir=root.parent))
         monkeypatch.chdir(write(root / "project/README").parent)
 
     def torch(self, version="2.4.1+cu121", cuda="12.1", code=None, build_code="") -> Path:

@@ -34,6 +34,19 @@ def test_what_a_killed_run_left_long_ago_is_removed(tmp_path):
         assert not (tmp_path / ".partial-old").exists()
 
 
+def test_only_our_own_old_builds_are_removed(monkeypatch, tmp_path):
+    monkeypatch.setenv("APEXJIT_CACHE_DIR", str(tmp_path))
+    old, recent = cache.new_build_log("old"), cache.new_build_log("recent")
+    foreign = tmp_path / "builds/nightly/build.log"
+    foreign.parent.mkdir()
+    for log in (old, recent, foreign):
+        log.touch()
+    for log in (old, foreign):
+        os.utime(log.parent, (0, 0))
+    cache.new_build_log("next")
+    assert [log.parent.exists() for log in (old, recent, foreign)] == [False, True, True]
+
+
 def test_the_cache_follows_the_users_settings(monkeypatch, tmp_path):
     monkeypatch.delenv("APEXJIT_CACHE_DIR", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

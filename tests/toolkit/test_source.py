@@ -1,3 +1,5 @@
+import shlex
+
 import pytest
 
 from apexjit.doctor.report import InputError
@@ -68,7 +70,8 @@ def test_what_cannot_be_built_is_refused(text, complaint):
 
 def test_a_copy_holds_the_sources_and_no_build_products(tmp_path, scratch):
     kept = ["setup.py", "k.cu", "build/rules.py", "vendor/libx.so", "vendor/blob.o", ".git/HEAD"]
-    kept += ["in_place/CMakeLists.txt", "in_place/CMakeCache.txt"]
+    kept += ["in_place/CMakeLists.txt", "in_place/CMakeCache.txt", "jit/kernel.cu"]
+    lay_out(tmp_path / "ext", "build/temp.linux-x86_64-3.8/k.o", "jit/.ninja_log")
     stale = ["k.o", "p/_C.cpython-311-x86_64-linux-gnu.so", "e.egg-info/PKG-INFO"]
     stale += ["ops/build/lib.linux-x86_64-cpython-311/a.py", "out/CMakeCache.txt", "env/pyvenv.cfg"]
     lay_out(tmp_path / "ext", *kept, *stale)
@@ -98,10 +101,27 @@ def test_files_around_the_project_stay_in_reach(tmp_path, scratch):
     assert (copy / "../../third_party/glm.h").read_text() == "repo/third_party/glm.h"
 
 
-def test_large_files_are_not_copied(tmp_path, scratch):
-    with (tmp_path / "ext/weights.pt").open("wb") as weights:
-        weights.truncate(1 << 30)
-    assert (clean_copy(tmp_path / "ext", scratch) / "weights.pt").is_symlink()
+@pytest.mark.parametrize(
+    ("name", "size", "linked"),
+    [
+        ("weights.bin", 1 << 30, True),
+        ("one_of_a_million.JPEG", 1000, True),
+        ("from_cython.cpp", 5 << 20, False),
+        ("libkernels.a", 5 << 20, False),
+        ("libkernels.so.1", 5 << 20, False),
+    ],
+)
+def test_data_is_linked_but_nothing_that_a_build_may_rewrite(tmp_path, scratch, name, size, linked):
+    with (tmp_path / "ext" / name).open("wb") as file:
+        file.truncate(size)
+    assert (clean_copy(tmp_path / "ext", scratch) / name).is_symlink() == linked
+
+
+def test_the_copys_path_holds_nothing_that_a_shell_would_act_on(tmp_path, scratch):
+    lay_out(tmp_path, "a: b/$(date) `id`/setup.py")
+    copy = clean_copy(tmp_path / "a: b/$(date) `id`", scratch)
+    assert shlex.quote(str(copy.resolve())) == str(copy)
+    assert (copy / "../../a: b/$(date) `id`/setup.py").samefile(copy / "setup.py")
 
 
 def test_scratch_space_inside_the_project_is_not_copied_into_itself(tmp_path):

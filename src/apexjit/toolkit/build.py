@@ -4,25 +4,26 @@ import logging
 import re
 import shutil
 import tempfile
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
 from apexjit.doctor import logs
 from apexjit.doctor.report import Evidence, Finding, Fix, InputError
-from apexjit.toolkit import cache, requirements, source, wheels
+from apexjit.toolkit import cache, paths, requirements, source, undo, wheels
 from apexjit.toolkit.errors import Failure, advised
 from apexjit.toolkit.installer import Installer
 from apexjit.toolkit.plan import Plan
-from apexjit.toolkit.processes import Log, uninterrupted
+from apexjit.toolkit.processes import Log, uninterrupted, without_credentials
 from apexjit.toolkit.shell import Settings
 from apexjit.toolkit.source import Source
 
 _LOAD_PROBE = Path(__file__).with_name("load_probe.py")
 _NINJA_STEP = re.compile(r"\s*(\[\d+/\d+\]) .* -c (?:.*/)?(\S+\.c(?:u|c|pp|xx)?)'? ")
+_NOT_TRIED = "Could not try all of"
 _LINES_QUOTED = 12
 _logger = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ class Outcome:
     def summary(self) -> str:
         if self.wheel:
             return str(self.wheel)
-        return f"Installed {self.name} {self.version}. It imports, and holds GPU code."
+        return f"Installed {self.name} {self.version}, with GPU code in it."
 
     def as_json(self) -> dict[str, object]:
         paths = {"wheel": self.wheel and str(self.wheel), "log": str(self.log)}
@@ -48,15 +49,14 @@ class Outcome:
 
 
 def new_log(origin: Source) -> Log:
-    folder = cache.root() / "builds"
-    folder.mkdir(parents=True, exist_ok=True)
-    own = tempfile.mkdtemp(prefix=time.strftime(f"%Y%m%d-%H%M%S-{origin.label}-"), dir=folder)
-    return Log(Path(own, "build.log"), _relay)
+    return Log(cache.new_build_log(origin.label), _relay)
 
 
 def _relay(line: str) -> None:
     if step := _NINJA_STEP.match(line):
         _logger.info("%s %s", *step.groups())
+    elif line.startswith(_NOT_TRIED):
+        _logger.warning("%s", line)
     _logger.debug("%s", line)
 
 
@@ -73,8 +73,8 @@ class Build:
         self.log.write(f"{self._heading}\n{self.plan.settings.script('bash')}")
         kept = self.log.path.parent
         try:
-            with tempfile.TemporaryDirectory(prefix="apexjit-") as scratch:
-                wheel = Path(shutil.move(self._compile(origin, Path(scratch).resolve()), kept))
+            with tempfile.TemporaryDirectory("", "apexjit-", paths.temporary_folder()) as scratch:
+                wheel = Path(shutil.move(self._compile(origin, Path(scratch)), kept))
             # Not under /tmp, where many clusters forbid loading code.
             with tempfile.TemporaryDirectory(dir=kept) as scratch:
                 outcome = self._accept(wheel, origin, wheel_dir, Path(scratch))
@@ -181,24 +181,28 @@ class Build:
         self, wheel: Path, contents: wheels.Contents, extras: Sequence[str], scratch: Path
     ) -> None:
         python, metadata = self.plan.environment.python, contents.distribution
-        if canonicalize_name(metadata.name) == "torch":
-            raise Failure.of(
-                "would-overwrite", "This is torch itself, which apexjit never changes."
-            )
-        needs = requirements.for_running(metadata.requires or (), extras, python)
-        if needs and self.installer.with_dependencies:
-            _logger.info("Installing its dependencies: %s", ", ".join(needs))
-            pins = scratch / "torch-stays.txt"
-            pins.write_text(requirements.torch_pins(python), encoding="utf-8")
-            self._must(
-                self.installer.install(f"--constraint={pins}", *needs),
-                "Its dependencies could not be installed beside this torch. "
-                "`-- --no-deps` leaves them out.",
-            )
-        command = self.installer.install("--no-deps", "--force-reinstall", str(wheel))
-        # Stopped halfway, pip would leave neither the old version nor the new.
-        with uninterrupted():
-            self._must(command, "The wheel could not be installed.")
+        if canonicalize_name(metadata.name) in ("torch", "triton"):
+            summary = f"This is {metadata.name} itself, which apexjit never changes."
+            raise Failure.of("would-overwrite", summary)
+        declared = metadata.requires if self.installer.with_dependencies else None
+        needs = requirements.for_running(declared or (), extras, python)
+        with undo.on_failure(needs, python, self.installer, self.log):
+            if needs:
+                self._install_dependencies(needs, scratch)
+            command = self.installer.install("--no-deps", "--force-reinstall", str(wheel))
+            # Stopped halfway, pip would leave neither the old version nor the new.
+            with uninterrupted():
+                self._must(command, "The wheel could not be installed.")
+
+    def _install_dependencies(self, needs: list[str], scratch: Path) -> None:
+        _logger.info("Installing its dependencies: %s", without_credentials(", ".join(needs)))
+        pins = scratch / "torch-stays.txt"
+        pins.write_text(requirements.torch_pins(self.plan.environment.python), encoding="utf-8")
+        self._must(
+            self.installer.install(f"--constraint={pins}", *needs),
+            "Its dependencies could not be installed beside this torch. "
+            "`-- --no-deps` leaves them out.",
+        )
 
     def _must(self, command: Sequence[str], summary: str) -> None:
         start = self.log.path.stat().st_size
@@ -213,10 +217,24 @@ class Build:
         report = logs.explain(self._heading + text)
         if report.cause not in ("none", "inconclusive"):
             return Failure(*map(advised, report.findings))
-        lines = [Evidence(n, line.strip()) for n, line in enumerate(text.split("\n"), 1) if line]
-        errors = [each for each in lines if re.search(r"(error|Error|ERROR):", each.text)]
-        evidence = errors[:_LINES_QUOTED] or lines[-_LINES_QUOTED:]
-        return Failure(Finding("build-failed", "error", summary, evidence))
+        return Failure(Finding("build-failed", "error", summary, _telling_lines(text)))
+
+
+def _telling_lines(text: str) -> list[Evidence]:
+    """The compiler's errors; else what a failed ninja step printed; else any errors, or the end."""
+    numbered = enumerate(map(str.strip, text.split("\n")), 1)
+    lines = [Evidence(number, line) for number, line in numbered if line]
+
+    def matching(pattern: str) -> list[Evidence]:
+        return [each for each in lines if re.search(pattern, each.text)]
+
+    # ninja prints the step's target and its command, and then its output.
+    failed = [lines.index(each) + 2 for each in matching(r"^FAILED: ")[:1]]
+    output = (each for start in failed for each in lines[start:])
+    of_step = list(takewhile(lambda each: not re.match(r"ninja: |\[\d+/", each.text), output))
+    of_compiler = matching(r"[\d)]: (fatal |catastrophic )?error")
+    found = of_compiler or of_step or matching(r"(?<! as )(error|Error|ERROR): ")
+    return found[:_LINES_QUOTED] or lines[-_LINES_QUOTED:]
 
 
 def _only_wheel(folder: Path) -> Path:

@@ -5,12 +5,13 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _STAGING_PREFIX = ".partial-"
-_ABANDONED_AFTER_S = 24 * 3600
+_DAY_S = 24 * 3600
+_BUILDS_KEPT_DAYS = 30
 
 
 def root() -> Path:
@@ -33,7 +34,8 @@ def creating(entry: Path) -> Iterator[Path]:
     there is no lock to go stale: of two runs that race, the first wins and both use its work.
     """
     entry.parent.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned(entry.parent)
+    # What runs that were killed outright have left.
+    _remove_older(entry.parent.glob(f"{_STAGING_PREFIX}*"), days=1)
     with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=entry.parent) as scratch:
         staged = Path(scratch, entry.name)
         staged.mkdir()
@@ -45,9 +47,19 @@ def creating(entry: Path) -> Iterator[Path]:
                 raise
 
 
-def _remove_abandoned(folder: Path) -> None:
-    """Clear up after runs that were killed outright."""
-    for scratch in folder.glob(f"{_STAGING_PREFIX}*"):
-        with suppress(OSError):
-            if time.time() - scratch.stat().st_mtime > _ABANDONED_AFTER_S:
-                shutil.rmtree(scratch)
+def new_build_log(label: str) -> Path:
+    """Where a build writes its log, in a folder of its own. Those of old builds are removed."""
+    builds = root() / "builds"
+    builds.mkdir(parents=True, exist_ok=True)
+    # Only what we named: the user may have put the cache in a folder with other builds.
+    ours = builds.glob(f"{'[0-9]' * 8}-{'[0-9]' * 6}-*/build.log")
+    _remove_older((log.parent for log in ours), days=_BUILDS_KEPT_DAYS)
+    prefix = f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-"
+    return Path(tempfile.mkdtemp(prefix=prefix, dir=builds), "build.log")
+
+
+def _remove_older(folders: Iterable[Path], days: int) -> None:
+    with suppress(OSError):
+        for folder in list(folders):
+            if time.time() - folder.stat().st_mtime > days * _DAY_S:
+                shutil.rmtree(folder, ignore_errors=True)

@@ -15,13 +15,19 @@ from apexjit.doctor.live.programs import Environ
 from apexjit.doctor.report import InputError
 
 _OLDEST_FOR_OUR_PIP = Version("3.10")
+# What decides which packages are had, and from where, in every step.
 _INDEX_OPTIONS = (
     ("--index-url", "-i"),
     ("--extra-index-url",),
     ("--find-links", "-f"),
     ("--trusted-host",),
     ("--cert",),
+    ("--client-cert",),
+    ("--proxy",),
+    ("--constraint", "-c"),
 )
+# uv takes these from HTTPS_PROXY and SSL_CLIENT_CERT only.
+_UNKNOWN_TO_UV = ("--client-cert=", "--proxy=")
 _INSTALL_FLAGS = ("--user", "--break-system-packages")
 # Habits from `pip install` that `pip wheel` would refuse. A build always replaces the old one.
 _IMPLIED_FLAGS = ("--force-reinstall", "--upgrade", "-U")
@@ -32,6 +38,7 @@ class Installer:
 
     def __init__(self, python: Python, environ: Environ, pip_args: Sequence[str] = ()) -> None:
         self._python = python
+        self._executable = os.fspath(python.executable)
         self._environ = environ
         self._uv = None if "pip" in python.modules else shutil.which("uv", path=environ.get("PATH"))
         given, self._build_args = _parse(pip_args)
@@ -67,6 +74,12 @@ class Installer:
     def install(self, *arguments: str) -> list[str]:
         return [*self._install(), *self._install_args, *arguments]
 
+    def uninstall(self, *names: str) -> list[str]:
+        flags = [flag for flag in self._install_args if flag != "--user"]
+        if self._uv:
+            return [self._uv, "pip", "uninstall", "--python", self._executable, *flags, *names]
+        return [*self._pip(), "uninstall", "--yes", *flags, *names]
+
     def install_aside(self, folder: Path, *requirements: str) -> list[str]:
         """Unpack wheels into `folder`, leaving the environment alone."""
         pip_only = ["--no-user", "--no-warn-conflicts", "--no-compile"]
@@ -79,12 +92,12 @@ class Installer:
 
     def _install(self) -> list[str]:
         if self._uv:
-            python = os.fspath(self._python.executable)
-            return [self._uv, "pip", "install", "--python", python, *self._index_args]
+            known = [each for each in self._index_args if not each.startswith(_UNKNOWN_TO_UV)]
+            return [self._uv, "pip", "install", "--python", self._executable, *known]
         return [*self._pip(), "install", *self._index_args]
 
     def _pip(self) -> list[str]:
-        python = os.fspath(self._python.executable)
+        python = self._executable
         if "pip" in self._python.modules or self.build_tools:
             return [python, "-m", "pip"]
         if importlib.util.find_spec("pip"):

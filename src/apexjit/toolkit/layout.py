@@ -98,8 +98,9 @@ def still_missing(toolkit: Toolkit, python: Python) -> list[str]:
 
 def origin(home: Path) -> Path | None:
     """The toolkit behind `home`, if that is one of our link folders."""
-    link = home / _ORIGIN
-    return link.readlink() if home.parent.parent.name == _KIND and link.is_symlink() else None
+    link = Path(os.path.realpath(home), _ORIGIN)
+    is_ours = link.parent.parent.parent.name == _KIND and os.path.islink(link)
+    return link.readlink() if is_ours else None
 
 
 def multiarch_headers(python: Python) -> LinkFolder | None:

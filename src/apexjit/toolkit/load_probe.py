@@ -40,7 +40,8 @@ def loads(folder: str, file: str) -> bool:
 
 
 def main(folder: str, *files: str) -> None:
-    sys.path[0] = folder
+    own = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [folder, *(each for each in sys.path if each != own)]
     importlib.import_module("torch")
     for file in files:
         # A process each, since the CPU and CUDA builds of a library may register the same names.

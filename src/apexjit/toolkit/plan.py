@@ -16,7 +16,7 @@ from apexjit.doctor.live.programs import Environ, matching
 from apexjit.doctor.live.toolkits import Toolkit
 from apexjit.doctor.live.torch_files import Torch
 from apexjit.doctor.report import Finding, InputError
-from apexjit.toolkit import archs, jobs, layout
+from apexjit.toolkit import archs, jobs, layout, paths
 from apexjit.toolkit.choice import Chooser
 from apexjit.toolkit.downloads import Download, Supply
 from apexjit.toolkit.errors import Failure, FetchError
@@ -44,7 +44,7 @@ class Plan:
     settings: Settings
     #: What must come into the cache before the settings work.
     downloads: Sequence[Download]
-    link_folders: Sequence[LinkFolder]
+    links: Sequence[LinkFolder | paths.Aliases]
     warnings: Sequence[Finding]
 
     def facts(self) -> Facts:
@@ -100,19 +100,22 @@ def make(environment: Environment, request: Request, supply: Supply) -> Plan:
     inherited = environ.get("TORCH_CUDA_ARCH_LIST", "")
     arch_list, left_out = archs.Range(torch, toolkit).choose(request.archs, inherited, gpus)
 
+    paths.require_safe_for_nvcc(toolkit.home, torch.folder)
+    aliases = paths.Aliases()
     home, programs, link_folders = _place(toolkit, environment, poses_as)
-    prepended = {"PATH": programs}
+    home, compilers = aliases.of(home), aliases.of(compiler.path.parent)
+    prepended = {"PATH": [aliases.of(programs.parent) / programs.name]}
     if "conda" in compiler.path.name and (headers := layout.multiarch_headers(python)):
         link_folders.append(headers)
-        prepended["CPATH"] = [headers.folder]
+        prepended["CPATH"] = [aliases.of(headers.folder)]
     values = {
         "CUDA_HOME": home,
         "CUDA_PATH": home,
-        "CC": compiler.c_compiler,
-        "CXX": compiler.path,
+        "CC": compilers / compiler.c_compiler.name,
+        "CXX": compilers / compiler.path.name,
         # CMake's names for nvcc and its host compiler.
         "CUDACXX": home / "bin" / "nvcc",
-        "CUDAHOSTCXX": compiler.path,
+        "CUDAHOSTCXX": compilers / compiler.path.name,
         "TORCH_CUDA_ARCH_LIST": ";".join(arch_list),
         "FORCE_CUDA": 1,
         **_parallelism(toolkit, len(arch_list), environ),
@@ -127,7 +130,7 @@ def make(environment: Environment, request: Request, supply: Supply) -> Plan:
         compiler,
         settings,
         chooser.downloads,
-        link_folders,
+        [*link_folders, aliases],
         [*chooser.warnings, *left_out],
     )
 
@@ -149,23 +152,23 @@ def prepare(
             supply.failures[download] = f"what is in {download.entry} does not run; delete it"
         except FetchError as error:
             supply.failures[download] = str(error)
-    for folder in plan.link_folders:
-        folder.create()
+    for links in plan.links:
+        links.create()
     return plan
 
 
 def _place(
     toolkit: Toolkit, environment: Environment, poses_as: Version | None
-) -> tuple[Path, list[Path], list[LinkFolder]]:
-    """Return CUDA_HOME, the folders for PATH, and the link folders that those lie in."""
+) -> tuple[Path, Path, list[LinkFolder]]:
+    """Return CUDA_HOME, the folder for PATH, and the link folders that those lie in."""
     home, python = toolkit.home.absolute(), environment.python
     gains_files = len(layout.still_missing(toolkit, python)) < len(toolkit.missing)
     relocated = poses_as or gains_files or not home.exists()
     # /usr/bin or a conda environment at the front of PATH would change which Python runs.
     if not relocated and not matching(home / "bin", "python*"):
-        return home, [home / "bin"], []
+        return home, home / "bin", []
     links = layout.cuda_home(toolkit, python, poses_as)
-    return links.folder if relocated else home, [links.folder / "bin"], [links]
+    return links.folder if relocated else home, links.folder / "bin", [links]
 
 
 def _parallelism(toolkit: Toolkit, arch_count: int, environ: Environ) -> dict[str, object]:

@@ -26,7 +26,7 @@ from apexjit.toolkit.installer import Installer
 _BUILD_ONLY = ("setuptools", "wheel")
 # The first setuptools that does without the `wheel` package.
 _BUILDS_WHEELS = Version("70.1")
-_TORCH_AND_ITS_PARTS = ("torch", "triton", "nvidia_*")
+_TORCH_AND_ITS_PARTS = ("torch", "triton", "pytorch_triton", "nvidia_*")
 _logger = logging.getLogger(__name__)
 
 
@@ -66,13 +66,19 @@ def build_tools(python: Python, requirements: list[str], installer: Installer) -
 
 
 def for_running(declared: Iterable[str], extras: Iterable[str], python: Python) -> list[str]:
-    """A wheel's dependencies that the environment does not satisfy yet."""
-    lacking = []
+    """A wheel's dependencies, or none if the environment satisfies them all.
+
+    Those that are satisfied go along with the others, or one of the others could replace them.
+    """
+    needs, satisfied = [], True
     for each in _applicable(declared, python, extras):
         installed = python.version_of(canonicalize_name(each.name))
-        if each.extras or not (installed and each.specifier.contains(installed, prereleases=True)):
-            lacking.append(_without_marker(each))
-    return lacking
+        if installed and each.specifier.contains(installed, prereleases=True) and not each.extras:
+            each.url = None  # pip would fetch it again.
+        else:
+            satisfied = False
+        needs.append(_without_marker(each))
+    return [] if satisfied else needs
 
 
 def torch_pins(python: Python) -> str:
@@ -83,6 +89,10 @@ def torch_pins(python: Python) -> str:
             for metadata in matching(folder, f"{pattern}-*-info"):
                 name, version, *_ = metadata.stem.split("-")
                 pins.setdefault(name, f"{name}=={version}\n")
+    # Nightly builds and NVIDIA's images bring the same folder under another name. No release
+    # meets this pin, so that a dependency cannot install `triton` over it.
+    if "pytorch_triton" in pins:
+        pins.setdefault("triton", "triton==0\n")
     return "".join(pins.values())
 
 
@@ -116,7 +126,8 @@ def _declared(project: Path) -> list[str]:
 def _applicable(
     lines: Iterable[str], python: Python, extras: Iterable[str] = ()
 ) -> Iterator[Requirement]:
-    """The requirements that apply to this interpreter. torch never does: it is there, and stays."""
+    """The requirements that apply to this interpreter. torch and its Triton never do: they stay."""
+    staying = {"torch", "triton"} & python.modules.keys()
     target = {
         "python_version": str(releases.series(python.version)),
         "python_full_version": str(python.version),
@@ -126,7 +137,7 @@ def _applicable(
         with suppress(InvalidRequirement):
             requirement = Requirement(line)
             applies = not requirement.marker or any(map(requirement.marker.evaluate, environments))
-            if applies and canonicalize_name(requirement.name) != "torch":
+            if applies and canonicalize_name(requirement.name) not in staying:
                 yield requirement
 
 

@@ -10,19 +10,29 @@ from urllib.parse import unquote, urlsplit
 from packaging.requirements import InvalidRequirement, Requirement
 
 from apexjit.doctor.report import InputError
+from apexjit.toolkit.paths import plain_name
 
 _BUILD_PRODUCT = re.compile(
     r"__pycache__|\.eggs|_skbuild|.+\.egg-info|.+\.(cpython-[^.]+|abi3)\.so|\.ninja_(deps|log)"
+    r"|(temp|lib|bdist)\.linux-.+|scripts-3\.\d+"
 )
 # Entries by which a folder gives itself away as a build tree or a Python environment.
-_DISPOSABLE_MARK = re.compile(
-    r"(temp|lib|bdist)\.linux-.+|CMakeCache\.txt|\.ninja_log|pyvenv\.cfg|conda-meta"
-)
+_DISPOSABLE_MARKS = frozenset({"CMakeCache.txt", ".ninja_log", "pyvenv.cfg", "conda-meta"})
 _PROJECT_FILES = ("setup.py", "pyproject.toml")
 _ARCHIVES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cu")
-# Weights and data sets often lie beside the sources, and no build rewrites them.
+# Weights and data sets often lie beside the sources, and no build rewrites them. They are known by
+# their kind, as a data set may be a million small files, or else by their size.
+_DATA = re.compile(
+    r"\.(pth?|ckpt|safetensors|gguf|onnx|np[yz]|pkl|h5|hdf5|mat|parquet|arrow|tfrecord|mdb|ply|pcd"
+    r"|jpe?g|png|tiff?|exr|webp|mp[34]|avi|mov|wav|flac|nii|dcm)",
+    re.IGNORECASE,
+)
 _LINK_ABOVE_BYTES = 4 << 20
+# What a build may generate, at any size. It would write through a link.
+_CODE = re.compile(
+    r"\.(c|cc|cpp|cxx|cu|h|hpp|cuh|inc|inl|pyi?|o|a|ptx|cubin|fatbin|so(\.\d+)+)$|^[^.]+$"
+)
 _LONG_AGO = 631_152_000  # 1990, as a wheel holds no date before 1980.
 _PARENTS_IN_REACH = 3
 
@@ -78,7 +88,7 @@ def clean_copy(project: Path, scratch: Path) -> Path:
     """Copy `project` into `scratch` without the products of earlier builds, and return the copy.
 
     An extension inside a larger repository may reach for `../third_party`, so the folders around
-    the project are linked into the same places around the copy.
+    the project are linked into the same places around the copy. The copy's own path is plain.
     """
     project = project.resolve()
     parents = list(project.parents)[:_PARENTS_IN_REACH]
@@ -90,7 +100,9 @@ def clean_copy(project: Path, scratch: Path) -> Path:
                 _copy(entry, place / entry.name, project, scratch)
             elif entry != onward:
                 (place / entry.name).symlink_to(entry)
-        place /= onward.name
+        if (name := plain_name(onward.name)) != onward.name:
+            (place / onward.name).symlink_to(name)
+        place /= name
     _copy(project, place, project, scratch)
     return place
 
@@ -109,15 +121,17 @@ def _copy(original: Path, copy: Path, project: Path, scratch: Path) -> None:
     elif original.suffix == ".so":
         # It may be a vendor's or an earlier build's. Backdated, it never passes for up to date.
         os.utime(shutil.copy(original, copy), (_LONG_AGO, _LONG_AGO))
-    elif _is_small_file(original):
+    elif _needs_copy(original):
         shutil.copy2(original, copy)
         copy.chmod(copy.stat().st_mode | 0o200)
     else:
         copy.symlink_to(original)
 
 
-def _is_small_file(path: Path) -> bool:
-    return path.is_file() and path.stat().st_size <= _LINK_ABOVE_BYTES and os.access(path, os.R_OK)
+def _needs_copy(path: Path) -> bool:
+    if _DATA.fullmatch(path.suffix) or not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    return bool(_CODE.search(path.name)) or path.stat().st_size <= _LINK_ABOVE_BYTES
 
 
 def _is_stale(entry: Path) -> bool:
@@ -126,8 +140,12 @@ def _is_stale(entry: Path) -> bool:
     if entry.suffix == ".o":
         return any(entry.with_suffix(suffix).exists() for suffix in _SOURCE_SUFFIXES)
     names = [child.name for child in _entries(entry)]
+    if entry.name == "build" and names and all(map(_BUILD_PRODUCT.fullmatch, names)):
+        return True
+    if _DISPOSABLE_MARKS.isdisjoint(names):
+        return False
     # A folder that was built in place also holds sources.
-    return "CMakeLists.txt" not in names and any(map(_DISPOSABLE_MARK.fullmatch, names))
+    return not any(name.endswith(("CMakeLists.txt", *_SOURCE_SUFFIXES)) for name in names)
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -27,6 +27,7 @@ SYSTEM_PLACES = (
 #: Where compilers look without being told; Debian's toolkit and cuBLAS 10 live here.
 SYSTEM_PREFIXES = (Path("/usr"), Path("/usr/local"))
 
+_USER = getattr(os, "getuid", lambda: 0)()
 # torch's CUDAContext.h includes the maths headers even if the extension calls none of them.
 _HEADERS = ("cuda_runtime_api.h", "crt/host_config.h", "cublas_v2.h", "cusparse.h", "cusolverDn.h")
 
@@ -137,7 +138,9 @@ def _candidates(python: Python, environ: Environ) -> Iterator[tuple[Path, str]]:
         # Also beside a folder that does not exist, as its name may be a slip for a sibling's.
         if nvcc or source != "PATH" or "cuda" in str(home).lower():
             nearby = (*matching(home.parent, "*"), *home.parents[:2])
-            yield from ((sibling, f"near {source}") for sibling in nearby)
+            # Finding a toolkit runs it, and beside a folder in /home or /tmp lie other people's.
+            trusted = {0, _USER, _owner(home), _owner(home.parent)} - {None}
+            yield from ((each, f"near {source}") for each in nearby if _owner(each) in trusted)
     user = Path(environ.get("HOME") or environ.get("USERPROFILE") or "/")
     yield from ((home, "home folder") for home in matching(user, "cuda*"))
     prefixes = [python.prefix, *search_path(environ, "CONDA_PREFIX")]
@@ -146,6 +149,13 @@ def _candidates(python: Python, environ: Environ) -> Iterator[tuple[Path, str]]:
     yield from ((prefix, "conda") for prefix in prefixes)
     for folder in python.path:
         yield from ((home, "wheel") for home in matching(folder / "nvidia", "cu*"))
+
+
+def _owner(path: Path) -> int | None:
+    try:
+        return path.lstat().st_uid
+    except OSError:
+        return None
 
 
 def _conda_neighbours(prefix: Path) -> list[Path]:
