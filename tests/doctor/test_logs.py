@@ -71,6 +71,15 @@ def test_reproduced_failures(label):
         "/usr/bin/ld: cannot find -laio\ncollect2: error: ld returned 1 exit status\nstep=10 loss=2",
         "Installing build dependencies ... error\nERROR: No matching distribution found for numpy",
         "Successfully uninstalled apex-0.9.10.dev0",
+        "/bin/sh: 1: nvcc: not found\nNVCC: Not Available\nEpoch [1][50/7330] loss: 1.99",
+        "No module named 'fused_layer_norm_cuda'. Using torch's instead.\nstep 100 | loss 3.21",
+        "Warning: possibly because apex was installed without --cuda_ext. Using Python fallback. "
+        "Original ImportError was: ModuleNotFoundError(\"No module named 'amp_C'\")\n"
+        + TRACEBACK
+        + "KeyError: 'label'",
+        "WARNING[XFORMERS]: xFormers was built for:\n PyTorch 2.1.0\nRunning on local URL: ...",
+        TRACEBACK + "NameError: name 'use_cuda' is not defined",
+        TRACEBACK + "KeyError: 'lr'\ntorch.distributed.errors.ChildFailedError: \ntrain.py FAILED",
     ],
 )
 def test_healthy_and_unrelated_logs_blame_nothing(log):
@@ -88,6 +97,12 @@ def test_healthy_and_unrelated_logs_blame_nothing(log):
         "ops.cpp:1:10: fatal error: my_header.h: No such file or directory",
         "ImportError: ops.so: undefined symbol: _Z11my_launcherPf",
         TRACEBACK,
+        TRACEBACK + "torch.distributed.errors.ChildFailedError: \ntrain.py FAILED",
+        TRACEBACK + "ImportError: The fast path needs our CUDA extension, see the README.",
+        'ERROR: process "/bin/sh -c pip install ./apex" did not complete successfully: exit code: 1',
+        "Error checking compiler version for cl: [WinError 2]\n"
+        + "copying a file\n" * 50
+        + "error: command 'cl.exe' failed with exit code 2",
     ],
 )
 def test_failures_without_a_known_cause_are_inconclusive(log):
@@ -118,6 +133,15 @@ def test_failures_without_a_known_cause_are_inconclusive(log):
         ("/bin/sh: 1: c++: not found", "host-compiler-missing"),
         ("unable to execute '/usr/local/cuda:/bin/nvcc': No such file or directory", "cuda-home-wrong"),
         (r"No such file or directory: 'C:\\Program Files\\CUDA\\v11.8\\bin\\bin\\nvcc'", "cuda-home-wrong"),
+        ("ImportError: cannot import name 'nms_cuda' from 'det.ops.nms' (unknown location)", "extension-not-built"),
+        ("NameError: name 'selective_scan_cuda' is not defined", "extension-not-built"),
+        ("ImportError: ops.so: undefined symbol: cuTensorMapEncodeTiled", "driver-too-old"),
+        ("ImportError: ops.so: undefined symbol: __libc_single_threaded", "glibc-or-glibcxx-too-old"),
+        ("ImportError: ops.so: undefined symbol: at::cuda::getCurrentCUDAStream()", "built-for-other-torch"),
+        ("a.cpp:3:1: error: 'sort' is not a member of 'std'", "missing-std-include"),
+        ('a.cu(3): error: namespace "thrust" has no member "device"', "missing-std-include"),
+        ("WARNING[XFORMERS]: xFormers was built for:\n PyTorch 2.1.0\nNotImplementedError: No operator found for `attention`\n"
+         "xFormers wasn't build with CUDA support", "built-for-other-torch"),
         ("make: nvcc: Command not found", "nvcc-missing"),
         ("ImportError: cannot import name '_C' from 'ops' (/home/me/ops/ops/__init__.py)", "checkout-shadows-package"),
         ("ModuleNotFoundError: No module named 'mmcv._ext'", "extension-not-built"),

@@ -136,7 +136,8 @@ def missing_library(library: str, facts: Facts) -> Verdict:
 
 
 def runtime_too_old(needed: str, library: str | None) -> Verdict:
-    values = {"needed": needed, "library": library, "cxx_runtime": not needed.startswith("GLIBC_")}
+    is_glibc = needed.startswith("GLIBC_") or needed.endswith("glibc")
+    values = {"needed": needed, "library": library, "cxx_runtime": not is_glibc}
     return Verdict("glibc-or-glibcxx-too-old", values)
 
 

@@ -47,6 +47,10 @@ def undefined(symbol: str, facts: Facts) -> Verdict | None:
         return _torch_symbol(symbol, function, matches, overloads, facts)
     if _CUDA.match(symbol):
         return Verdict("cuda-libraries-mixed", {"function": function})
+    if re.fullmatch(r"cu[A-Z]\w+", symbol):
+        return Verdict("driver-too-old")
+    if re.match(r"__(libc_|isoc\d\d_)", symbol):
+        return rules.runtime_too_old(f"{function} from glibc", None)
     if re.match(r"_?Py[A-Z_]", symbol):
         return Verdict("built-for-other-python", {"function": function})
     if re.match(r"_Z(T[VTI])?(NK?)?S[ts]|__cxa_", symbol, re.IGNORECASE):

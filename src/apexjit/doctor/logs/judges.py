@@ -179,5 +179,6 @@ JUDGES: dict[str, Callable[[Captures, Facts], Verdict | None]] = {
         *(compiler_too_new, compiler_too_old, compiler_bounds),
         *(symbol, library, jit_cache, runtime_version),
         *(names.header, names.cxx_name, names.python_module, names.python_name),
+        names.unbound_name,
     )
 }

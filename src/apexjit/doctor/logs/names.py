@@ -43,6 +43,8 @@ def cxx_name(captures: Captures, facts: Facts) -> Verdict | None:
         if verdict is None and name.startswith("TH"):
             return Verdict("source-too-old-for-torch", {"name": name}, guess=True)
         return verdict
+    if scope == "thrust" and (thrust_header := _look_up("thrust_header", name)):
+        return Verdict("missing-std-include", {"name": qualified, "header": thrust_header})
     if scope not in ("", "std"):
         return None
     place = re.search(r"(\S+?)(?:(?::\d+)+|\(\d+\)) ?: (?:error: )?[^/]{0,80}$", captures["lead"])
@@ -51,7 +53,8 @@ def cxx_name(captures: Captures, facts: Facts) -> Verdict | None:
     if standard and "torch/include" in file.replace("\\", "/"):
         return Verdict("source-too-old-for-torch", {"name": None, "standard": standard}, guess=True)
     in_system_header = re.search(r"^/usr/include/|/c\+\+/|torch/include/", file)
-    if (std_header := _look_up("std_header", name)) and not in_system_header:
+    std_header = _look_up("std_header", name) or (scope and _look_up("std_only_header", name))
+    if std_header and not in_system_header:
         values = {"name": qualified, "header": std_header, "file": file or None}
         return Verdict("missing-std-include", values)
     if _CUDA_NAME.fullmatch(name):
@@ -90,6 +93,9 @@ def python_name(captures: Captures, facts: Facts) -> Verdict | None:
     compiled = _look_up("module_kind", name) == "compiled"
     sure = compiled or package == "apex"
     is_top_level = module == package and not _look_up("module_kind", package)
+    # A clone hides a whole package. A folder inside one is just where the module would lie.
+    if origin == "unknown location" and compiled and module != package:
+        origin = None
     if origin == "unknown location" and (sure or is_top_level):
         values = {"package": package, "empty": package}
         return Verdict("checkout-shadows-package", values, guess=not sure)
@@ -105,6 +111,17 @@ def python_name(captures: Captures, facts: Facts) -> Verdict | None:
     if package == "apex" and name in _REMOVED_FROM_APEX:
         return Verdict("apex-amp-removed", guess=not origin)
     return None
+
+
+def unbound_name(captures: Captures, facts: Facts) -> Verdict | None:
+    """Projects catch the failed import of their compiled module, and trip over its name later."""
+    module = captures["module"]
+    apex = is_apex_module(module)
+    compiled = apex or _look_up("module_kind", module) == "compiled"
+    # use_cuda and its like are ordinary variables.
+    if not compiled or re.match(r"(use|is|has|no|with|on|to|args|device)_", module):
+        return None
+    return Verdict("extension-not-built", {"apex": apex})
 
 
 def is_apex_module(module: str) -> bool:

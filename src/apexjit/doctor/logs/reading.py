@@ -53,8 +53,9 @@ class _Reading:
         self.hits = hits
         self.statements = Statements(hits)
         self.marks: dict[str, list[Hit]] = {}
+        present = {hit.pattern.mark for hit in hits}
         for hit in hits:
-            if hit.pattern.mark:
+            if hit.pattern.mark and present.isdisjoint(hit.pattern.without.split()):
                 self.marks.setdefault(hit.pattern.mark, []).append(hit)
 
     def report(self) -> Report:
@@ -101,7 +102,7 @@ class _Reading:
 
     def _weight(self, hit: Hit, verdict: Verdict) -> _Weight:
         level = hit.pattern.level
-        if level == "warning":
+        if level == "warning" or self._ran_regardless(hit, verdict):
             return _Weight.WARNING
         if level == "if-failed":
             failed = self._has("failure", "compile-error") or self._traceback_is_cut()
@@ -115,6 +116,17 @@ class _Reading:
                 went_on = self._has("progress", "exception") and not self._has("operator-missing")
                 return _Weight.WARNING if went_on else _Weight.GUESS
         return _Weight.GUESS if level == "guess" or verdict.guess else _Weight.SURE
+
+    def _ran_regardless(self, hit: Hit, verdict: Verdict) -> bool:
+        """Programs look for nvcc or an optional module as they start, and do without."""
+        stage = causes.catalogue()[verdict.cause]["stage"]
+        return (
+            (stage == "setup" or verdict.cause == "extension-not-built")
+            and not self._has("failure", "compile-error", "traceback", "exception")
+            and any(
+                each.last_position > hit.last_position for each in self.marks.get("progress", ())
+            )
+        )
 
     def _traceback_is_cut(self) -> bool:
         return self._has("traceback") and not self._has("exception")
