@@ -17,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from apexjit.runtime.kernel import ceil_div, kernel, multiprocessors, power_of_two_above
+from apexjit.runtime.memory import read
 
 _SWEEP_COUNTERS = ["outer", "blocks", "splits"]
 
@@ -25,11 +26,6 @@ _TILE, _STAGES = 2048, 3
 _MOST_CHANNELS_LAST = 64  # wider tiles leave more partial rows to merge
 _REDUCTIONS_PER_SM = 4  # all resident at once, so that together they sweep memory in order
 _BLOCKS_PER_MAP = 4  # to repay loading the per-channel factors
-
-
-@triton.jit
-def _read(pointer, at, mask):
-    return tl.load(pointer + at, mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -65,7 +61,7 @@ def _of_group(table_ptr, sample, channel, channels, groups, ROW: tl.constexpr, R
         at = (sample * ROWS + ROW) * channels + channel
     else:
         at = (sample * ROWS + ROW) * groups + channel // (channels // groups)
-    return _read(table_ptr, at, channel < channels)
+    return read(table_ptr, at, channel < channels)
 
 
 @triton.jit
@@ -75,9 +71,9 @@ def _factors(statistics_ptr, weight_ptr, bias_ptr, sample, channel, channels, gr
     invstd = _of_group(statistics_ptr, sample, channel, channels, groups, 1, 3)
     gain, shift = invstd, 0.0
     if weight_ptr is not None:
-        gain *= _read(weight_ptr, channel, channel < channels)
+        gain *= read(weight_ptr, channel, channel < channels)
     if bias_ptr is not None:
-        shift = _read(bias_ptr, channel, channel < channels)
+        shift = read(bias_ptr, channel, channel < channels)
     return mean, invstd, gain, shift
 
 
@@ -114,7 +110,7 @@ def _partial_moments(
         at, mask = _tile(
             sample, split + step * splits, channel, outer, channels, inner, POSITIONS, ODD
         )
-        x = _read(x_ptr, at, mask)
+        x = read(x_ptr, at, mask)
         delta = tl.where(mask, x - mean, 0.0)
         mean += delta * (1.0 / (step + 1))
         squares += delta * (x - mean)
@@ -198,9 +194,9 @@ def _apply(
         at, mask = _tile(
             sample, split * steps + step, channel, outer, channels, inner, POSITIONS, ODD
         )
-        y = (_read(x_ptr, at, mask) - mean) * gain + shift
+        y = (read(x_ptr, at, mask) - mean) * gain + shift
         if residual_ptr is not None:
-            y += _read(residual_ptr, at, mask)
+            y += read(residual_ptr, at, mask)
         if ACTIVATION == "relu":
             y = tl.where(y < 0, 0.0, y)  # `maximum` would hide a NaN
         elif ACTIVATION == "silu":
@@ -226,11 +222,11 @@ def _partial_sums(
         at, mask = _tile(
             sample, split + step * splits, channel, outer, channels, inner, POSITIONS, ODD
         )
-        centred = _read(x_ptr, at, mask) - mean
+        centred = read(x_ptr, at, mask) - mean
         y = centred * gain + shift
         if residual_ptr is not None:
-            y += _read(residual_ptr, at, mask)
-        dy = _before_activation(_read(dy_ptr, at, mask), y, ACTIVATION)
+            y += read(residual_ptr, at, mask)
+        dy = _before_activation(read(dy_ptr, at, mask), y, ACTIVATION)
         if dresidual_ptr is not None:
             tl.store(dresidual_ptr + at, dy, mask)
         total += dy
@@ -252,9 +248,9 @@ def _add_rows(
         channel = group * members + item % members
         at = (first_row + item // members).to(tl.int64) * 2 * channels + channel
         mask = (item < rows * members) & (channel < channels)
-        weight = 1.0 if weight_ptr is None else _read(weight_ptr, channel, mask)
-        total += weight * _read(partials_ptr, at, mask)
-        along += weight * _read(partials_ptr, at + channels, mask)
+        weight = 1.0 if weight_ptr is None else read(weight_ptr, channel, mask)
+        total += weight * read(partials_ptr, at, mask)
+        along += weight * read(partials_ptr, at + channels, mask)
     return tl.sum(total, 0)[None, :], tl.sum(along, 0)[None, :]
 
 
@@ -305,8 +301,8 @@ def _input_gradient(
         at, mask = _tile(
             sample, split * steps + step, channel, outer, channels, inner, POSITIONS, ODD
         )
-        centred = _read(x_ptr, at, mask) - mean
-        dx = _before_activation(_read(dy_ptr, at, mask), centred * gain + shift, ACTIVATION) * gain
+        centred = read(x_ptr, at, mask) - mean
+        dx = _before_activation(read(dy_ptr, at, mask), centred * gain + shift, ACTIVATION) * gain
         if means_ptr is not None:
             dx -= centred * slope + offset
         tl.store(dx_ptr + at, dx, mask)

@@ -14,16 +14,12 @@ import triton.language as tl
 from torch import Tensor
 
 from apexjit.runtime.kernel import ceil_div, kernel, multiprocessors, power_of_two_above
+from apexjit.runtime.memory import read
 
 _WIDEST, _FORWARD_BYTES, _BACKWARD_BYTES, _PROGRAMS_PER_SM, _SHORTEST_RUN = 256, 8192, 2048, 16, 8
 
 # Triton drops assertions without this option, which its older interpreters refuse.
 _KEEP_ASSERTS = {} if os.environ.get("TRITON_INTERPRET") == "1" else {"debug": True}
-
-
-@triton.jit
-def _read(pointer, at, mask):
-    return tl.load(pointer + at, mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -45,9 +41,9 @@ def _forward(
     row = program // strips * ROWS + tl.arange(0, ROWS)[:, None]
     col = program % strips * COLS + tl.arange(0, COLS)[None, :]
     at, mask = row * width + col, (row < rows) & (col < width)
-    factor = _read(factor_ptr, at, mask)
+    factor = read(factor_ptr, at, mask)
     index = _read_index(index_ptr, row, rows, entries)
-    tl.store(y_ptr + at, _read(table_ptr, index * width + col, mask & (index >= 0)) * factor, mask)
+    tl.store(y_ptr + at, read(table_ptr, index * width + col, mask & (index >= 0)) * factor, mask)
 
 
 @kernel(counters=["rows", "entries"])
@@ -84,10 +80,10 @@ def _backward(
         next_key = _key(keys_ptr, place, rows)
         next_row = tl.load(order_ptr + place, place < rows, other=0)
         at, mask = row * width + col, (key >= 0) & (col < width)
-        dy = _read(dy_ptr, at, mask)
-        total += dy * _read(factor_ptr, at, mask)
+        dy = read(dy_ptr, at, mask)
+        total += dy * read(factor_ptr, at, mask)
         if dfactor_ptr is not None:
-            tl.store(dfactor_ptr + at, dy * _read(table_ptr, key * width + col, mask), mask)
+            tl.store(dfactor_ptr + at, dy * read(table_ptr, key * width + col, mask), mask)
         ends = next_key != key
         tl.store(dtable_ptr + key * width + col, total, mask & ends & (key != inherited))
         first = tl.where(key == inherited, total, first)
@@ -108,12 +104,12 @@ def _join_pieces(
     key = _key(keys_ptr, (run + 1) * length - 1, rows)
     began = key != _key(keys_ptr, run * length - 1, rows)
     if (key >= 0) & began & (key == _key(keys_ptr, (run + 1) * length, rows)):
-        first = _read(pieces_ptr, (2 * run + 1) * width + col, col < width)
+        first = read(pieces_ptr, (2 * run + 1) * width + col, col < width)
         rest = tl.zeros([RUNS, COLS], tl.float32)
         while _key(keys_ptr, (run + 1) * length, rows) == key:
             later = run + 1 + tl.arange(0, RUNS)[:, None]
             mask = (_key(keys_ptr, later * length, rows) == key) & (col[None, :] < width)
-            rest += _read(pieces_ptr, 2 * later * width + col[None, :], mask)
+            rest += read(pieces_ptr, 2 * later * width + col[None, :], mask)
             run += RUNS
         tl.store(dtable_ptr + key * width + col, first + tl.sum(rest, 0), col < width)
 

@@ -19,6 +19,7 @@ from apexjit.runtime.kernel import (
     power_of_two_above,
     shared_memory,
 )
+from apexjit.runtime.memory import read
 
 _WIDEST_FORWARD, _WIDEST_BACKWARD, _TILE = 32768, 16384, 4096
 _WIDEST_HELD_GAIN = (
@@ -27,16 +28,11 @@ _WIDEST_HELD_GAIN = (
 
 
 @triton.jit
-def _read(pointer, at, mask):
-    return tl.load(pointer + at, mask, other=0.0).to(tl.float32)
-
-
-@triton.jit
 def _gain(weight_ptr, col, width):
     if weight_ptr is None:
         return tl.full(col.shape, 1.0, tl.float32)
     else:
-        return _read(weight_ptr, col, col < width)
+        return read(weight_ptr, col, col < width)
 
 
 @kernel
@@ -48,13 +44,13 @@ def _row_statistics(x_ptr, mean_ptr, invvar_ptr, width, eps, COLS: tl.constexpr)
         total = tl.zeros([COLS], tl.float32)
         for start in range(0, width, COLS):
             col = start + tl.arange(0, COLS)
-            total += _read(x_ptr, col, col < width)
+            total += read(x_ptr, col, col < width)
         mean = tl.sum(total) / width
         tl.store(mean_ptr + row, mean)
     squares = tl.zeros([COLS], tl.float32)
     for start in range(0, width, COLS):
         col = start + tl.arange(0, COLS)
-        centred = tl.where(col < width, _read(x_ptr, col, col < width) - mean, 0.0)
+        centred = tl.where(col < width, read(x_ptr, col, col < width) - mean, 0.0)
         squares += centred * centred
     tl.store(invvar_ptr + row, tl.rsqrt(tl.sum(squares) / width + eps))
 
@@ -69,11 +65,11 @@ def _forward(
         program, col = program // tiles, program % tiles * COLS + col
     row = program.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     at, mask = row * width + col, (row < rows) & (col < width)
-    x = _read(x_ptr, at, mask)
+    x = read(x_ptr, at, mask)
     if TILED:
         if not RMS:
-            x -= _read(mean_ptr, row, row < rows)
-        invvar = _read(invvar_ptr, row, row < rows)
+            x -= read(mean_ptr, row, row < rows)
+        invvar = read(invvar_ptr, row, row < rows)
     else:
         if not RMS:
             mean = tl.sum(x, 1)[:, None] / width
@@ -85,7 +81,7 @@ def _forward(
             tl.store(invvar_ptr + row, invvar, row < rows)
     y = x * invvar * _gain(weight_ptr, col, width)
     if bias_ptr is not None:
-        y += _read(bias_ptr, col, col < width)
+        y += read(bias_ptr, col, col < width)
     tl.store(y_ptr + at, y, mask)
 
 
@@ -95,10 +91,10 @@ def _backward_terms(
 ):
     """The gradient, the normalized input, and the pair of terms that are summed along a row."""
     at, mask = row * width + col, (row < rows) & (col < width)
-    dy, normalized = _read(dy_ptr, at, mask), _read(kept_ptr, at, mask)
+    dy, normalized = read(dy_ptr, at, mask), read(kept_ptr, at, mask)
     if LEAN:
         if bias_ptr is not None:
-            normalized -= _read(bias_ptr, col, col < width)
+            normalized -= read(bias_ptr, col, col < width)
         normalized /= tl.where(gain < 0, -1.0, 1.0) * tl.maximum(tl.abs(gain), floor)
         bound = tl.sqrt(width + 0.0)
         normalized = tl.minimum(tl.maximum(normalized, -bound), bound)
@@ -165,8 +161,8 @@ def _backward(
     first, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(rows, ROWS)
     for block in tl.range(first, blocks, tl.num_programs(0), num_stages=STAGES):
         row = block * ROWS + tl.arange(0, ROWS)[:, None]
-        mean = 0.0 if mean_ptr is None else _read(mean_ptr, row, row < rows)
-        invvar = _read(invvar_ptr, row, row < rows)
+        mean = 0.0 if mean_ptr is None else read(mean_ptr, row, row < rows)
+        invvar = read(invvar_ptr, row, row < rows)
         gain = held if HOLD_GAIN else _gain(weight_ptr, col, width)
         dy, normalized, terms = _backward_terms(
             dy_ptr, kept_ptr, gain, bias_ptr, mean, invvar, row, col, rows, width, floor, LEAN
@@ -176,7 +172,7 @@ def _backward(
         if sums_ptr is None:
             sums = tl.sum(terms, 1)
         else:
-            sums = _read(sums_ptr, 2 * row + tl.arange(0, 2)[None, :], row < rows)
+            sums = read(sums_ptr, 2 * row + tl.arange(0, 2)[None, :], row < rows)
         if TAIL:
             gain2 = held2 if HOLD_GAIN else _gain(weight_ptr, col2, width)
             dy2, normalized2, terms2 = _backward_terms(

@@ -1,6 +1,6 @@
 """Compiles, caches and launches Triton kernels, and decides when to. Knows no operator.
 
-The names here import no Triton. `kernel`, `compiler`, `probe` and `chunks` do, so only
+The names here import no Triton. `kernel`, `compiler`, `probe` and the device code do, so only
 `apexjit.kernels` imports them up front.
 """
 
