@@ -10,11 +10,10 @@ import argparse
 import copy
 import os
 import re
-import statistics
-import time
 
 import torch
 import torch.distributed as dist
+from timing import in_turns
 from torch import nn
 from torch.distributed._tensor import DTensor, Shard
 from torch.distributed.device_mesh import init_device_mesh
@@ -33,21 +32,6 @@ def join_group():
     alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     dist.init_process_group("nccl" if on_gpus else "gloo", **alone)
     return torch.device("cuda" if on_gpus else "cpu")
-
-
-def medians(steps, device, turns, host_only=False):
-    """Milliseconds for each step. With `host_only`, the device's queue is not waited for."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    times = [[] for _ in steps]
-    for _ in range(3 + turns):
-        for step, own in zip(steps, times, strict=True):
-            wait()
-            start = time.perf_counter()
-            step()
-            if not host_only:
-                wait()
-            own.append(1000 * (time.perf_counter() - start))
-    return [statistics.median(own[3:]) for own in times]
 
 
 def models(device):
@@ -102,7 +86,7 @@ def adam_on_dtensors(device):
 
 def report(name, ours, theirs):
     if dist.get_rank() == 0:
-        print(f"{name:62}{ours:9.2f}{theirs:9.2f}{ours / theirs:8.2f}", flush=True)
+        print(f"{name:62}{1e3 * ours:9.2f}{1e3 * theirs:9.2f}{ours / theirs:8.2f}", flush=True)
 
 
 def main():
@@ -116,11 +100,11 @@ def main():
         print(f"{where}, world size {dist.get_world_size()}, torch {torch.__version__}")
         print(f"{'milliseconds':62}{'ours':>9}{'torch':>9}{'ratio':>8}")
     if re.search(args.only, row := "FusedAdam / fused AdamW, host time, 1,000 DTensors"):
-        report(row, *medians(list(adam_on_dtensors(device)), device, args.turns, host_only=True))
+        report(row, *in_turns(list(adam_on_dtensors(device)), device, args.turns, host_only=True))
     for name, model, x in models(device):
         for rivals, steps in ("DDP / DDP", data_parallel), ("sharded Adam / ZeRO", sharded_adam):
             if re.search(args.only, row := f"{rivals}, one step, {name}"):
-                report(row, *medians(list(steps(model, x.to(device))), device, args.turns))
+                report(row, *in_turns(list(steps(model, x.to(device))), device, args.turns))
     dist.destroy_process_group()
 
 
