@@ -62,8 +62,10 @@ def not_finite(values):
 @triton.jit
 def raise_flag(flag, where):
     """Set a one-element tensor, if there is one, to 1 if `where` is true anywhere."""
-    if flag is not None:
-        tl.store(flag, 1, tl.max(where.to(tl.int32)) > 0)
+    if flag is not None:  # noqa: SIM102  (this test is made while compiling)
+        # Not as the store's mask: Triton 3.0's interpreter takes a false scalar for no mask.
+        if tl.max(where.to(tl.int32)) > 0:
+            tl.store(flag, 1)
 
 
 @triton.jit
