@@ -2,6 +2,8 @@
 
 import importlib
 import importlib.util
+import shlex
+import sys
 
 import click
 
@@ -9,6 +11,7 @@ from apexjit import __version__
 from apexjit.doctor.report import InputError
 
 _COMMANDS = ("doctor", "explain", "env", "build", "demo")
+_NOT_ON_CONDA_FORGE = ("ahocorasick_rs", "pydemumble")
 
 
 class _Refusal(click.ClickException):
@@ -32,6 +35,11 @@ class _LazyGroup(click.Group):
             from apexjit.cli.render import printable
 
             raise _Refusal(printable(str(error))) from error
+        except ModuleNotFoundError as error:
+            if error.name not in _NOT_ON_CONDA_FORGE:
+                raise
+            install = shlex.join([sys.executable, "-m", "pip", "install", *_NOT_ON_CONDA_FORGE])
+            raise _Refusal(f"Explaining a failure needs {error.name}. Run: {install}") from error
 
 
 @click.group("apexjit", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 
-import pydemumble
 from packaging.version import Version
 
 from apexjit.doctor import history, releases, rules
@@ -23,6 +22,8 @@ _ABI_SWITCH = Version("2.7")
 
 def demangle(symbol: str) -> str | None:
     """The C++ declaration, with std::string spelt alike for both ABIs."""
+    import pydemumble  # Late, because the conda package comes without it.
+
     readable = pydemumble.demangle(symbol) if len(symbol) <= _LONGEST else ""
     readable = re.sub(r"> (?=>)", ">", readable).replace("[abi:cxx11]", "")
     return readable.replace(_NEW_STRING, "std::string").replace(_OLD_STRING, "std::string") or None

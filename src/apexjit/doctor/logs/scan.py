@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
-from typing import Any, Literal
-
-from ahocorasick_rs import BytesAhoCorasick, Implementation
+from typing import TYPE_CHECKING, Any, Literal
 
 from apexjit.doctor import data
 from apexjit.doctor.logs.text import Block
 from apexjit.doctor.report import Evidence
+
+if TYPE_CHECKING:
+    from ahocorasick_rs import BytesAhoCorasick
 
 # Regular expressions see only a window around a phrase, so none can run away on a long line.
 _BEFORE, _AFTER, _CLOSE, _NEAR = 400, 1200, 200, 2500
@@ -83,8 +84,11 @@ def scan(blocks: Iterable[Block]) -> list[Hit]:
 
 
 @cache
-def _searcher(for_long_log: bool) -> tuple[BytesAhoCorasick, list[list[Pattern]]]:
+def _searcher(for_long_log: bool) -> tuple["BytesAhoCorasick", list[list[Pattern]]]:
     """One automaton for all phrases, and the patterns that each phrase starts."""
+    # Late, because the conda package comes without it.
+    from ahocorasick_rs import BytesAhoCorasick, Implementation
+
     owners = defaultdict(list)
     for pattern in patterns():
         for said in pattern.says:
