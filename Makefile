@@ -1,4 +1,4 @@
-# Every target first sets up what it needs in $(VENV).
+# Each target first sets up the environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PYTEST_ARGS ?= -n auto --maxprocesses 8 --dist worksteal
 VERSION_VENVS ?= .venvs
 
-.PHONY: demo test test-slow test-versions test-oldest test-newest lint
+.PHONY: demo test test-slow test-versions test-oldest test-newest lint docs conda
 
 demo: $(VENV)/.installed
 	$(BIN)/apexjit demo
@@ -22,12 +22,13 @@ test-versions: test-oldest test-newest
 
 # These need uv. They take the CUDA build of torch, and so its own Triton: some 5 GB each.
 test-oldest: STACK_PYTHON := 3.10
-test-oldest: STACK_TORCH := torch==2.4.0
+# Triton 3.0's interpreter loads wrong values under NumPy 2.
+test-oldest: STACK := torch==2.4.0 'numpy<2'
 test-newest: STACK_PYTHON := 3.15
-test-newest: STACK_TORCH := torch
+test-newest: STACK := torch
 test-oldest test-newest: test-%:
-	uv venv -q --clear --python $(STACK_PYTHON) $(VERSION_VENVS)/$*
-	uv pip install -q --python $(VERSION_VENVS)/$* '$(STACK_TORCH)' -e '.[test]'
+	uv venv -q --allow-existing --python $(STACK_PYTHON) $(VERSION_VENVS)/$*
+	uv pip install -q --upgrade --python $(VERSION_VENVS)/$* $(STACK) -e '.[test]'
 	$(VERSION_VENVS)/$*/bin/pytest $(PYTEST_ARGS)
 
 lint: $(VENV)/.tools
@@ -35,6 +36,17 @@ lint: $(VENV)/.tools
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The site has the repository's layout, so that the same links work in both.
+docs: $(VENV)/.installed
+	$(BIN)/pip install -q -e '.[docs]'
+	rm -rf build/manual && mkdir -p build/manual
+	cp -R README.md CHANGELOG.md LICENSE docs examples build/manual
+	$(BIN)/zensical build --clean --strict
+
+# Needs rattler-build, which also installs the package and runs the demo.
+conda:
+	rattler-build build --recipe packaging/conda -c conda-forge --output-dir build/conda
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,7 +1,6 @@
 """Runs a test on each path that this machine has: the twin, and the kernels.
 
-Without a GPU the kernels run in Triton's interpreter, which has to be chosen before Triton or
-apexjit is imported.
+Without a GPU the kernels run in Triton's interpreter.
 """
 
 import importlib.util
@@ -13,10 +12,12 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from support.interpreter import use_interpreter
+
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if HAS_TRITON and not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
+    use_interpreter()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -79,3 +80,5 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("compiler") and not shutil.which("g++"):
         pytest.skip("needs a C++ compiler")
+    if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")

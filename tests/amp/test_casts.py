@@ -178,6 +178,7 @@ def test_registration_waits_for_o1_and_then_applies_at_once():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.torchscript
 def test_a_registered_torch_function_can_still_be_scripted():
     def gate(x):
         return torch.sigmoid(x)

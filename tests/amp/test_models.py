@@ -179,6 +179,7 @@ def test_a_whole_step_may_be_compiled():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.torchscript
 def test_torchscript_works_before_and_after(level):
     x = torch.ones(2, 8)
     scripted = amp.initialize(torch.jit.script(nn.Linear(8, 2)), opt_level=level)

@@ -134,6 +134,7 @@ def test_two_billion_elements(kernel_device):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.torchscript
 def test_a_trace_of_one_sample_serves_a_batch(device):
     x, (weight, bias) = torch.randn(3, 6, 4, device=device), parameters(6, device, F32)
     traced = torch.jit.trace(lambda x: ours(x, weight, bias, 2, True), x[:1])
