@@ -60,7 +60,8 @@ class FusedScaleMaskSoftmax(nn.Module):
     The two differ in meaning, so the choice is Apex's although the kernels take any shape.
 
     Args:
-        input_in_fp16, input_in_bf16: the scores' dtype. With neither, nothing is fused.
+        input_in_fp16: whether the scores are float16.
+        input_in_bf16: whether they are bfloat16. With neither, nothing is fused.
         attn_mask_type: `AttnMaskType.padding`, or `causal`, whose fused form ignores the mask.
         scaled_masked_softmax_fusion: whether to fuse at all.
         mask_func: applies a mask to the scores in the unfused form.
