@@ -188,6 +188,15 @@ def test_a_registered_torch_function_can_still_be_scripted():
     assert torch.jit.script(gate)(torch.zeros(1)) == 0.5
 
 
+def test_torchscript_forgets_a_withdrawn_wrapper():
+    builtins = dict(torch.jit._builtins._get_builtin_table())
+    amp.register_float_function(torch, "sigmoid")
+    initialize(Sum(), "O1")
+    amp._amp_state.reset()
+    gc.collect()
+    assert torch.jit._builtins._get_builtin_table().keys() <= builtins.keys()
+
+
 def test_the_old_init_turns_casts_on_and_its_handle_cannot_scale():
     device, loss = "cuda" if torch.cuda.is_available() else "cpu", torch.ones(())
     idle = amp.init(enabled=False, verbose=False)

@@ -1,6 +1,7 @@
 """Attributes that follow a cast rule under O1. They are replaced only once O1 is in use."""
 
 import inspect
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,8 @@ class _Entry:
         wrapper: Any = casts.with_rule(function, self.rule)
         if builtin := torch.jit._builtins._find_builtin(function):
             torch.jit._builtins._register_builtin(wrapper, builtin)  # keeps scripts compiling
+            # The table is keyed by id, which a later function could inherit.
+            weakref.finalize(wrapper, torch.jit._builtins._get_builtin_table().pop, id(wrapper))
         found = inspect.getattr_static(owner, name, None)
         if isinstance(owner, type) and isinstance(found, staticmethod | classmethod):
             wrapper = staticmethod(wrapper)
