@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from workloads import FP32
+from workloads import BF16, FP32
 
 import amp_C
 import fused_layer_norm_cuda
@@ -178,7 +178,8 @@ def cross_entropy(draw: Draw) -> Layer:
         return SoftmaxCrossEntropyLoss.apply(x, labels, smoothing, 0, True)
 
     def plain(x):
-        return F.cross_entropy(x.float(), labels, reduction="none", label_smoothing=smoothing)
+        losses = F.cross_entropy(x.float(), labels, reduction="none", label_smoothing=smoothing)
+        return (losses, x.float().logsumexp(1))[0] if bare else losses  # which returns both
 
     return Layer(ours, plain, x, (), (1, 3), not bare)
 
@@ -253,7 +254,10 @@ def gradient_pass(draw: Draw) -> Step:
     size = sum(grad.nbytes for grad in grads)
     if name == "amp_C-scale":
         ours = partial(amp_C.multi_tensor_scale, 65536, flag, [grads, grads], -1.0)
-        return Step(ours, partial(torch._foreach_mul_, grads, -1.0), 2 * size)
+        unscale = torch._amp_foreach_non_finite_check_and_unscale_
+        if grads[0].is_cuda and BF16 in {grad.dtype for grad in grads}:  # which that refuses
+            return Step(ours, partial(torch._foreach_mul_, grads, -1.0), 2 * size)
+        return Step(ours, partial(unscale, grads, torch.zeros(1), -torch.ones(1)), 2 * size)
     if name == "amp_C-l2norm":
         ours = partial(amp_C.multi_tensor_l2norm, 65536, flag, [grads], True)
         return Step(ours, lambda: torch.stack(torch._foreach_norm(grads)).norm(), size)

@@ -11,6 +11,7 @@ as padding.
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -33,17 +34,35 @@ class CrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, labels, peak, excess = ctx.saved_tensors
-        if not torch.is_grad_enabled() or is_compiling():
-            return one_per_input(ctx, backward(grad, x, labels, peak, excess, *ctx.settings))
-        gradients = differentiable_backward(lambda x: _twin(x, labels, *ctx.settings)[0], [x], grad)
-        return one_per_input(ctx, *gradients)
+        smoothing, padding = ctx.settings
+        if torch.is_grad_enabled() and not is_compiling():
+            (dx,) = differentiable_backward(lambda x: _twin(x, labels, *ctx.settings)[0], [x], grad)
+        elif peak is None:
+            dx = _twin_backward(grad, x, labels, smoothing, padding)
+        else:
+            dx = backward(grad, x, labels, peak, excess, smoothing, padding)
+        return one_per_input(ctx, dx)
 
 
 def forward_and_save(ctx: Any, x: Tensor, labels: Tensor, smoothing: float, padding: int) -> Tensor:
     ctx.settings = settings = float(smoothing), int(padding)
-    losses, peak, excess = forward(x, labels, *settings)
+    if x.is_cpu and not is_compiling() and not use_kernels(x):
+        losses, peak, excess = _native(x, labels, *settings), None, None
+    else:
+        losses, peak, excess = forward(x, labels, *settings)
     ctx.save_for_backward(x, labels, peak, excess)
     return losses
+
+
+def _native(x: Tensor, labels: Tensor, smoothing: float, padding: int) -> Tensor:
+    """Only for a CPU: elsewhere, torch answers an unknown label by killing the device."""
+    _check(x, labels)
+    options: Any = {"ignore_index": padding, "label_smoothing": smoothing, "reduction": "none"}
+    try:
+        return F.cross_entropy(x.to(_wide_dtype(x)), labels.long(), **options)
+    except IndexError:
+        _reject_unknown(x, labels, padding)
+        raise
 
 
 def _check(x: Tensor, labels: Tensor) -> None:
@@ -175,6 +194,12 @@ def backward(
         with fallback:
             return _launch_backward(grad, x, labels, peak, excess, smoothing, padding)[0]
     _check_saved(x, labels, grad, peak)
+    return _twin_backward(grad, x, labels, smoothing, padding)
+
+
+def _twin_backward(
+    grad: Tensor, x: Tensor, labels: Tensor, smoothing: float, padding: int | None
+) -> Tensor:
     safe, known, counted = _classify(labels, x.shape[1], padding)
     dx = x.to(_wide_dtype(x)).softmax(1)  # one pass, where using the statistics would take three
     if smoothing:

@@ -5,7 +5,7 @@ is a one-element tensor that is set to 1 and never cleared. Nothing here waits f
 """
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -87,11 +87,19 @@ def _raise_flag(flag: Tensor | None, tensors: Tensors) -> None:
 
 
 def _scale_twin(
-    batch: Batch, sources: Tensors, targets: Tensors, factor: Scalar, found_inf: Tensor | None
+    batch: Batch, sources: Any, targets: Any, factor: Scalar, found_inf: Tensor | None
 ) -> None:
-    _raise_flag(found_inf, sources)
-    for source, target in zip(sources, targets, strict=True):
-        torch.mul(source, factor, out=target)
+    if not targets[0].is_cpu or targets[0].dtype is torch.float64:
+        _raise_flag(found_inf, sources)
+        for source, target in zip(sources, targets, strict=True):
+            torch.mul(source, factor, out=target)
+        return
+    # GradScaler's operator checks and multiplies in one native loop, in float32.
+    torch._foreach_copy_(targets, sources)
+    found = torch.zeros(1, dtype=torch.float32, device="cpu")
+    torch._amp_foreach_non_finite_check_and_unscale_(targets, found, (found + 1).mul_(factor))
+    if found_inf is not None and found:
+        found_inf.fill_(1)
 
 
 def _axpby_twin(
@@ -135,7 +143,7 @@ def _magnitudes_twin(
     return [shares]
 
 
-_SCALE = ListOp(lambda: _kernels.scale, _scale_twin, writes=[1])
+_SCALE = ListOp(lambda: _kernels.scale, _scale_twin, writes=[1], one_pass=True)
 _AXPBY = ListOp(lambda: _kernels.axpby, _axpby_twin, writes=[2])
 _CLIP = ListOp(lambda: _kernels.clip, _clip_twin, writes=[0], one_pass=True)
 _SQUARES = ListOp(lambda: _kernels.magnitudes, _magnitudes_twin, reductions=1)

@@ -270,7 +270,10 @@ def forward(
                 x, tuple(shape), weight, bias, float(eps), rms, dtype, statistics
             )
     rows, _ = _rows_and_width(x, shape, weight, bias)
-    x, weight, bias = _widened(_wide_dtype(x), x, weight, bias)
+    weight, bias = _widened(wide := _wide_dtype(x), weight, bias)
+    # Given wider parameters, a CPU's layer norm reads a narrow input and gives wide statistics.
+    as_it_is = x.is_cpu and x.dtype is dtype and weight is not None and not rms
+    x = (x if as_it_is else x.to(wide)).contiguous()
     if rms:
         invvar = x.square().mean(list(range(-len(shape), 0)), keepdim=True).add_(eps).rsqrt_()
         y, mean = x * invvar if weight is None else (x * invvar).mul_(weight), None

@@ -34,7 +34,7 @@ def softmax(x: Tensor, mask: Tensor | None, scale: float, causal: bool = False) 
 def twin(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
     """The softmax in torch's own differentiable operators."""
     _check(x, mask, causal)
-    scores = x.to(torch.promote_types(x.dtype, torch.float32), copy=True).mul_(scale)
+    scores = x * scale if x.itemsize >= 4 else x.float().mul_(scale)
     if causal:
         y = hide_future_(scores).softmax(-1).to(x.dtype)
         return y.tril() if torch.is_grad_enabled() else y.tril_()  # even in a row of NaN
@@ -42,7 +42,9 @@ def twin(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
         return scores.softmax(-1).to(x.dtype)
     mask = mask.bool()
     y = scores.masked_fill_(mask, MASKED_SCORE).softmax(-1).to(x.dtype)
-    return y * (~mask.all(-1, keepdim=True)).to(x.dtype)
+    # On a CPU, `all` over bytes takes a twentieth of its time over bools.
+    visible = 1 - mask.byte().all(-1, keepdim=True).to(x.dtype)
+    return y * visible if torch.is_grad_enabled() else y.mul_(visible)
 
 
 def hide_future_(scores: Tensor) -> Tensor:
