@@ -175,8 +175,22 @@ def test_copies_scripts_traces_and_transforms(real_device, name):
         torch.jit.script(layer),
         torch.jit.trace(layer, torch.ones_like(x), check_trace=False),
         torch.func.vmap(layer),
+        torch.fx.symbolic_trace(layer),
     ]:
         torch.testing.assert_close(run(x), layer(x))
+
+
+def test_torch_fx_sees_the_weight_being_read():
+    """The tracer of transformers takes shapes from proxies alone."""
+    read = []
+
+    class Tracer(torch.fx.Tracer):
+        def getattr(self, name, *args):
+            read.append(name)
+            return super().getattr(name, *args)
+
+    Tracer().trace(FusedRMSNorm(SHAPE))
+    assert read == ["weight"]
 
 
 def test_forward_mode_derivatives(device):

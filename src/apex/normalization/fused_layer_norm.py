@@ -64,6 +64,9 @@ __all__ = [
     "mixed_dtype_fused_rms_norm_affine",
 ]
 
+# torch.fx cannot follow a choice made on sizes and dtypes, so it records the whole call.
+torch.fx.wrap("normalize")
+
 
 def fused_layer_norm_affine(
     input: Tensor,
@@ -179,7 +182,8 @@ class _FusedNorm(nn.Module):
             bias = None if self._rms else self.bias
             return twin(input, list(shape), self.weight, bias, self.eps, rms, dtype)
         # `self.weight` gets here too, but by way of a failed lookup that costs 5% of a small call.
-        own = self._parameters
+        # torch.fx, whose input is a proxy, has to see that lookup.
+        own = self._parameters if type(input) is Tensor else {}
         weight = own["weight"] if "weight" in own else self.weight  # noqa: SIM401
         bias = None if rms else own["bias"] if "bias" in own else self.bias  # noqa: SIM401
         return normalize(

@@ -95,6 +95,11 @@ def test_compiles_as_one_graph(real_device):
     assert_right(layer, x, both(x))
 
 
+def test_torch_fx_traces_it(real_device):
+    layer, x = make(real_device, (3, 8))
+    assert_right(layer, x, torch.fx.symbolic_trace(layer)(x))
+
+
 @pytest.mark.parametrize(
     ("dtypes", "lean"), [*((pair, False) for pair in DTYPES), (DTYPES[0], True)]
 )

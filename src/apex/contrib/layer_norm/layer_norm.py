@@ -24,6 +24,7 @@ class FastLayerNormFN(norm.Norm):
         return norm.forward_and_save(ctx, x, gamma, beta, *settings)[0]
 
 
+@torch.fx.wrap
 def _fast_layer_norm(
     x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, memory_efficient: bool = False
 ) -> Tensor:
