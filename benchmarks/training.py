@@ -8,6 +8,7 @@ import os
 import tempfile
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -56,13 +57,15 @@ def captured() -> None:
 
 
 def lengths() -> None:
-    with tempfile.TemporaryDirectory() as cache, forced_backend("triton"):
-        os.environ["TRITON_CACHE_DIR"] = cache
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        patch.dict(os.environ, TRITON_CACHE_DIR=cache),
+        forced_backend("triton"),
+    ):
         step, compiled = trainer(2, 192, 1000), []
         for length in [64] * 20 + list(range(1, 1000, 20)):
             step(torch.randint(1000, (3, length), device=DEVICE))
             compiled.append(len(list(Path(cache).rglob("*.cubin"))))
-        del os.environ["TRITON_CACHE_DIR"]
     print(f"kernels compiled: {compiled[19]} at one length, {compiled[-1]} after 50 more")
 
 

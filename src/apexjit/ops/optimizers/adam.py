@@ -57,7 +57,7 @@ def advance_moments(
 ) -> tuple[Any, list[Tensor]]:
     """For twins. The update is `factor * exp_avg / spread`; returns the factor and the spreads."""
     updates.blend_(exp_avgs, grads, moments.beta1, moments.gain1)
-    torch._foreach_mul_(exp_avg_sqs, moments.beta2)
+    updates.scale_(exp_avg_sqs, moments.beta2)
     torch._foreach_addcmul_(exp_avg_sqs, grads, grads, moments.gain2)
     first = updates.correction(moments.log_beta1, moments.step, grads[0].dtype)
     second = updates.correction(moments.log_beta2, moments.step, grads[0].dtype)

@@ -102,8 +102,21 @@ def publish(weights: list[Tensor], params: list[Tensor]) -> None:
         torch._foreach_copy_(params, weights)
 
 
+def _beside(tensors: list[Tensor], number: Scalar) -> Scalar:
+    """A CPU would wrap a plain number again for each tensor, which triples a small one's time."""
+    if isinstance(number, Tensor) or not tensors[0].is_cpu:
+        return number
+    return tensors[0].new_full((), number)
+
+
 def scaled(tensors: list[Tensor], factor: Scalar | None) -> list[Tensor]:
-    return tensors if factor is None else list(torch._foreach_mul(tensors, factor))
+    if factor is None:
+        return tensors
+    return list(torch._foreach_mul(tensors, _beside(tensors, factor)))
+
+
+def scale_(tensors: list[Tensor], factor: Scalar) -> None:
+    torch._foreach_mul_(tensors, _beside(tensors, factor))
 
 
 def decayed(tensors: list[Tensor], weights: list[Tensor], decay: float) -> list[Tensor]:
@@ -114,13 +127,13 @@ def blend_(averages: list[Tensor], values: list[Tensor], beta: float, gain: floa
     if gain == 1 - beta:
         torch._foreach_lerp_(averages, values, gain)
     else:
-        torch._foreach_mul_(averages, beta)
+        scale_(averages, beta)
         torch._foreach_add_(averages, values, alpha=gain)
 
 
 def shrink_(weights: list[Tensor], lr: Scalar, decoupled: float) -> None:
     if decoupled:
-        torch._foreach_mul_(weights, 1 - lr * decoupled)
+        scale_(weights, 1 - lr * decoupled)
 
 
 def descend_(
@@ -136,7 +149,7 @@ def descend_(
 
 
 def offset_(tensors: list[Tensor], number: Scalar) -> None:
-    if isinstance(number, Tensor):
+    if isinstance(number := _beside(tensors, number), Tensor):
         torch._foreach_add_(tensors, number, alpha=1)  # without alpha, the host would read it
     else:
         torch._foreach_add_(tensors, number)
