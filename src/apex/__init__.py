@@ -1,6 +1,8 @@
 """NVIDIA Apex's interface, provided by apexjit. Independent of NVIDIA."""
 
+import importlib
 import warnings
+from types import ModuleType
 
 import torch
 
@@ -29,6 +31,12 @@ __all__ = [
     "parallel",
     "transformer",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "pyprof":  # reachable, as in Apex, but slow to import
+        return importlib.import_module("apex.pyprof")
+    raise AttributeError(f"module 'apex' has no attribute {name!r}")
 
 
 class DeprecatedFeatureWarning(FutureWarning):

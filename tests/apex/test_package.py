@@ -17,6 +17,7 @@ import apex, amp_C, fused_layer_norm_cuda
 apex.amp.initialize, apex.fp16_utils, apex.normalization, apex.multi_tensor_apply
 apex.optimizers.FusedAdam, apex.contrib.optimizers, apex.parallel.LARC, apex.transformer
 slow = ("triton", "torch._dynamo", "torch.distributed.tensor", "sympy", "rich", "click")
+slow += ("apexjit.profiling",)
 print([name for name in slow if name in set(sys.modules) - before], torch.cuda.is_initialized())
 """
 
@@ -24,6 +25,12 @@ print([name for name in slow if name in set(sys.modules) - before], torch.cuda.i
 def test_a_bare_import_reaches_the_subpackages_and_loads_nothing_slow():
     printed = subprocess.check_output([sys.executable, "-c", BARE_IMPORT], text=True)
     assert printed.strip() == "[] False"
+
+
+def test_pyprof_is_imported_on_first_use(monkeypatch):
+    monkeypatch.delitem(vars(apex), "pyprof", raising=False)
+    assert apex.pyprof is sys.modules["apex.pyprof"]
+    assert not hasattr(apex, "RNN")
 
 
 def test_an_old_torch_is_named():

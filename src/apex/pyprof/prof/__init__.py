@@ -1,0 +1,1 @@
+"""`python -m apex.pyprof.prof`."""

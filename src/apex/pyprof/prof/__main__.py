@@ -1,0 +1,4 @@
+from apex.pyprof.prof.prof import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Turns torch's profiler traces into tables of operators, for `apex.pyprof`."""
