@@ -165,18 +165,25 @@ def test_compiles_as_one_graph_for_any_number_of_rows(real_device, backend):
 
 
 @every_module
-def test_copies_scripts_traces_and_transforms(real_device, name):
+def test_copies_and_transforms(real_device, name):
     layer, x = module(name, real_device)
     torch.save(layer, file := io.BytesIO())
     file.seek(0)
     for run in [
         copy.deepcopy(layer),
         torch.load(file, weights_only=False),
-        torch.jit.script(layer),
-        torch.jit.trace(layer, torch.ones_like(x), check_trace=False),
         torch.func.vmap(layer),
         torch.fx.symbolic_trace(layer),
     ]:
+        torch.testing.assert_close(run(x), layer(x))
+
+
+@pytest.mark.torchscript
+@every_module
+def test_scripts_and_traces(real_device, name):
+    layer, x = module(name, real_device)
+    traced = torch.jit.trace(layer, torch.ones_like(x), check_trace=False)
+    for run in torch.jit.script(layer), traced:
         torch.testing.assert_close(run(x), layer(x))
 
 
