@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -224,14 +225,20 @@ def test_a_token_in_a_url_stays_out_of_the_log_and_the_output(machine):
     assert "s3cret" not in result.output + log.read_text()
 
 
-def test_a_terminated_build_leaves_no_process_and_no_files(machine):
+@pytest.mark.parametrize(
+    "on_interrupt", [signal.SIG_DFL, pytest.param(signal.SIG_IGN, marks=pytest.mark.slow)]
+)
+def test_a_terminated_build_leaves_no_process_and_no_files(machine, on_interrupt):
     started, scratch = machine.root / "started", machine.root / "tmp"
     scratch.mkdir()
     hook = f"import os, time; os.symlink(str(os.getpid()), {str(started)!r}); time.sleep(60)"
     environ = {**machine.environ, "TMPDIR": str(scratch), "PIP_NO_INDEX": "1"}
     environ["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
     command = apexjit_command("build", project(Path.cwd(), hook=hook), "--python", machine.python)
-    with subprocess.Popen(command, env=environ, stdin=subprocess.DEVNULL) as build:
+    inherit = partial(signal.signal, signal.SIGINT, on_interrupt)
+    with subprocess.Popen(
+        command, env=environ, stdin=subprocess.DEVNULL, preexec_fn=inherit
+    ) as build:
         while not started.is_symlink() and build.poll() is None:
             time.sleep(0.05)
         build.terminate()

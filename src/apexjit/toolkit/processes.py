@@ -84,5 +84,9 @@ def _started(
                 (os.killpg if detached else os.kill)(process.pid, signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):
                 process.communicate(timeout=10)
+            # A shell script's background jobs inherit an order to ignore Ctrl-C.
+            if detached:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
             process.kill()
             raise
