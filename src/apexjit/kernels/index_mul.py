@@ -57,7 +57,7 @@ def _sort_keys(index_ptr, keys_ptr, rows, entries, ROWS: tl.constexpr):
 def _key(keys_ptr, place, rows):
     """The index at a place in the sorted order, or -1 beyond its ends."""
     key = tl.load(keys_ptr + place, (place >= 0) & (place < rows), other=0).to(tl.int64)
-    if keys_ptr.dtype.element_ty.primitive_bitwidth == 16:
+    if keys_ptr.dtype.element_ty == tl.int16:
         key &= 0xFFFF
     return key - 1
 

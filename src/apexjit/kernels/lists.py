@@ -54,5 +54,6 @@ def magnitudes(
         x = tl.where(mask, x * scalar(factor), 0.0)
     share = largest(tl.abs(x)) if MAX else tl.sum(x * x)
     report(partials, 0, share)
-    if found_inf is not None:
-        tl.store(found_inf, 1, not_finite(share))
+    if found_inf is not None:  # noqa: SIM102  (as in `raise_flag`, without its reduction)
+        if not_finite(share):
+            tl.store(found_inf, 1)
