@@ -258,6 +258,28 @@ def test_another_apex_in_the_way(machine, file, text, cause):
     assert machine.check().cause == cause
 
 
+@pytest.mark.parametrize(
+    ("installed", "expected"),
+    [
+        ("transformers-4.57.6", {"apex-name-missing": "note"}),
+        ("transformers-5.0.0", {}),
+        ("pytorch_lightning-1.9.5 lightning_utilities-0.6.0.post0", {"apex-name-missing": "note"}),
+        ("pytorch_lightning-1.9.5 lightning_utilities-0.15.3", {}),
+        ("transformers-4.57.6 apex-0.1+apexjit", {}),
+        ("transformers-4.57.6 apex-0.1", {"apex-conflict": "error"}),
+        ("apex-0.1+apexjit apex-0.1", {"apex-conflict": "error"}),
+    ],
+)
+def test_the_distribution_name_apex(machine, installed, expected):
+    machine.ready_to_build()
+    machine.apexjit()
+    for distribution in installed.split():
+        write(machine.site / f"{distribution}.dist-info/RECORD")
+    report = machine.check()
+    assert {cause: level for cause, level in found(report).items() if "apex" in cause} == expected
+    assert ("mixed" in str(report.overview)) == ("apex-conflict" in expected)
+
+
 def test_a_failed_trial_build_is_explained(machine):
     machine.ready_to_build()
     machine.torch(code=GPU_TORCH.format(launch="pass"))

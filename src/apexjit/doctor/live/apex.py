@@ -26,7 +26,7 @@ def describe(python: Python) -> str:
     if _is_web_package(imported):
         owner = "an unrelated web package"
     elif imported.parent == _our_folder(python):
-        owner = "apexjit's, mixed with another" if python.distributions("apex") else "apexjit's"
+        owner = "apexjit's, mixed with another" if _other_apexes(python) else "apexjit's"
     return f"{owner} ({imported.parent})"
 
 
@@ -37,11 +37,11 @@ def findings(python: Python, facts: Facts, working_folder: Path) -> Iterator[Fin
     if imported and _is_web_package(imported):
         evidence = [Evidence(None, f"{imported} imports the Pyramid web framework")]
         yield causes.finding("wrong-apex-package", facts, evidence=evidence)
-    elif ours and imported and imported.parent != ours and not python.distributions("apex"):
+    elif ours and imported and imported.parent != ours and not _other_apexes(python):
         yield causes.finding(
             "checkout-shadows-package", facts, package="apex", folder=imported.parent
         )
-    elif ours and (others := [*(d.metadata for d in python.distributions("apex")), *compiled]):
+    elif ours and (others := [*_other_apexes(python), *compiled]):
         evidence = [Evidence(None, str(path)) for path in others]
         yield causes.finding(
             "apex-conflict", facts, evidence=evidence, executable=python.executable
@@ -49,6 +49,10 @@ def findings(python: Python, facts: Facts, working_folder: Path) -> Iterator[Fin
     elif imported and not ours and not compiled:
         yield causes.finding(
             "extension-not-built", facts, severity="warning", module="amp_C", apex=True
+        )
+    elif ours and not python.distributions("apex") and (client := _client_of_the_name(python)):
+        yield causes.finding(
+            "apex-name-missing", facts, severity="note", client=client, executable=python.executable
         )
 
 
@@ -76,6 +80,26 @@ def _shadowing(python: Python, facts: Facts, local: Path) -> Iterator[Finding]:
 
 def _our_folder(python: Python) -> Path | None:
     return python.modules["apexjit"].parents[1] / "apex" if has_apexjit(python) else None
+
+
+def _other_apexes(python: Python) -> list[Path]:
+    """The metadata of each distribution called `apex`, but for ours, which holds the name alone."""
+    found = (each.metadata for each in python.distributions("apex"))
+    return [metadata for metadata in found if not metadata.stem.endswith("+apexjit")]
+
+
+def _client_of_the_name(python: Python) -> str | None:
+    """An installed library that looks for the distribution `apex`, and not just for the module."""
+    transformers, lightning, utilities = map(
+        python.version_of, ("transformers", "pytorch-lightning", "lightning-utilities")
+    )
+    if transformers and transformers.major == 4:
+        return f"transformers {transformers}"
+    # Later utilities fall back to the module.
+    strict = utilities is not None and utilities.release < (0, 7, 1)
+    if strict and lightning and lightning.release[:2] == (1, 9):
+        return f"Lightning {lightning}"
+    return None
 
 
 def _is_web_package(init: Path) -> bool:
