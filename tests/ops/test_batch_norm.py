@@ -135,7 +135,7 @@ def test_a_refused_kernel_falls_back_with_a_warning(monkeypatch):
     monkeypatch.setattr("apexjit.ops.channel_norm.use_kernels", lambda x: True)
     monkeypatch.setattr(backend, "_warned", set())
     function = partial(train, activation="relu", momentum=torch.tensor(0.5))
-    with pytest.warns(FallbackWarning, match="refused"):
+    with backend.forced_backend("auto"), pytest.warns(FallbackWarning, match="refused"):
         check(function, batch_norm_oracle, inputs((3, 5, 4), "cpu", residual=True), True)
 
 
@@ -188,9 +188,9 @@ def test_two_billion_elements(kernel_device, last):
     """Copies of one sample have its statistics, so each must get its results."""
     one, _, weight, bias = inputs((1, 64, 64, 64), kernel_device, F16, F32)
     one, grad = (channels_last(t) if last else t for t in (one, torch.randn_like(one)))
-    (x,), (wide,) = leaves([torch.cat([one] * 130)]), leaves([one], F64)
+    (x,), (wide,) = leaves([torch.cat([one] * 8200)]), leaves([one], F64)
     y, expected = train(x, None, weight, bias), batch_norm_oracle(wide, None, weight, bias)
-    y.backward(torch.cat([grad] * 130))
+    y.backward(torch.cat([grad] * 8200))
     expected.backward(grad.double())
     assert x.numel() > 2**31
     assert_matches(y[-1:], expected)

@@ -208,6 +208,11 @@ def _serve(pipe):
 def _join(world, index, store):
     if dist.is_initialized():
         dist.destroy_process_group()
+    if "torch.distributed.tensor" in sys.modules:
+        from torch.distributed.tensor import debug
+
+        # Or DTensor would hand out an equal mesh of the destroyed group.
+        getattr(debug, "_clear_sharding_prop_cache", lambda: None)()
     dist.init_process_group(
         world.transport, f"file://{store}", TIMEOUT, world_size=world.size, rank=index
     )
