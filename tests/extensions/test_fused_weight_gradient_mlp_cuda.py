@@ -55,6 +55,11 @@ def test_many_tiles(backend, dtype):
         assert_accumulates(wgrad_gemm_accum_fp32, *make("cuda", [257, 2], 1160, 1408, dtype))
 
 
+def test_a_total_summed_in_blocks_of_rows(real_device, monkeypatch):
+    monkeypatch.setattr("apexjit.ops.dense._MOST_ELEMENTS_TO_SUM", 100)
+    assert_accumulates(wgrad_gemm_accum_fp32, *make(real_device, [37], 19, 45, F32))
+
+
 @pytest.mark.gpu
 def test_two_billion_inputs(kernel_device):
     x = torch.zeros(2**17 + 1, 2**14, device=kernel_device, dtype=BF16)

@@ -87,6 +87,11 @@ def test_two_billion_activations(kernel_device):
     assert weight.grad.eq(16).all() and bias.grad.eq(16).all()
 
 
+def test_a_weight_gradient_summed_in_blocks_of_rows(device, monkeypatch):
+    monkeypatch.setattr(dense, "_MOST_ELEMENTS_TO_SUM", 100)
+    assert_right(make(device, [37], [19, 45, 3]), ["relu", "none"])
+
+
 def test_gelu_gradient_over_its_whole_range(device):
     z = torch.cat([torch.linspace(-12, 12, 481), torch.tensor([-6e4, 6e4])])[:, None]
     tensors = [z.to(device).requires_grad_(), torch.ones(1, 1, device=device), None]

@@ -34,6 +34,9 @@ GELU_THEN_LINEAR: Activations = ("gelu", "none")
 # size on an H200. Below it, that does not pay for a Python Function.
 _NATIVE_LINEAR_OUTPUTS = 2**24
 
+# cuBLAS 13.0 can lose the last rows from a sum over a matrix of more than 2^31 elements.
+_MOST_ELEMENTS_TO_SUM = 2**30
+
 
 def chain(tensors: Tensors, activations: Activations) -> Tensor:
     """Apply the layers to the input's last dimension, in the autocast dtype if there is one."""
@@ -156,6 +159,14 @@ def as_rows(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(prod(x.shape[:-1]), x.shape[-1])
 
 
+def blocks_of_rows(dy: Tensor, x: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Pairs whose products `dy.T @ x` add up to the whole one, and which cuBLAS gets right."""
+    if dy.numel() <= _MOST_ELEMENTS_TO_SUM and x.numel() <= _MOST_ELEMENTS_TO_SUM:
+        return [(dy, x)]
+    rows = max(1, _MOST_ELEMENTS_TO_SUM // max(dy.shape[1], x.shape[1]))
+    return list(zip(dy.split(rows), x.split(rows), strict=True))
+
+
 def shaped_like(rows: Tensor, x: Tensor) -> Tensor:
     """Undoes `as_rows`. A Function that returned a true view could not be changed in place."""
     return (
@@ -226,12 +237,17 @@ def backward(
             dy, kept[layer], activations[layer], wanted[at + 1], layer < last
         )
         if wanted[at]:
-            gradients[at] = torch.mm(dz.t(), hidden[layer - 1] if layer else as_rows(x))
+            gradients[at] = _weight_gradient(dz, hidden[layer - 1] if layer else as_rows(x))
         if first >= at:
             return gradients
         dy = torch.mm(dz, tensors[at])
     gradients[0] = shaped_like(dy, x)
     return gradients
+
+
+def _weight_gradient(dz: Tensor, x: Tensor) -> Tensor:
+    products = [torch.mm(block.t(), inputs) for block, inputs in blocks_of_rows(dz, x)]
+    return products[0] if len(products) == 1 else torch.stack(products).sum(0)
 
 
 def _before_activation(

@@ -5,7 +5,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from apexjit.ops.dense import as_rows
+from apexjit.ops.dense import as_rows, blocks_of_rows
 from apexjit.ops.tracing import operator
 from apexjit.runtime import fallback, kernels_forced, use_kernels
 from apexjit.runtime.lazy import LazyModule
@@ -45,7 +45,8 @@ def accumulate(x: Tensor, dy: Tensor, total: Tensor) -> None:
     x, dy = as_rows(x), as_rows(dy)
     if total.dtype != x.dtype and x.numel() and dy.numel():
         if x.is_cuda and _TORCH_WIDENS and not kernels_forced():
-            torch.addmm(total, dy.t(), x, out_dtype=total.dtype, out=total)
+            for block, inputs in blocks_of_rows(dy, x):
+                torch.addmm(total, block.t(), inputs, out_dtype=total.dtype, out=total)
             return
         if use_kernels(x):
             with fallback:
@@ -53,4 +54,5 @@ def accumulate(x: Tensor, dy: Tensor, total: Tensor) -> None:
                 _kernels.accumulate(x.contiguous(), dy.contiguous(), dense_total)
                 total.copy_(dense_total)  # free if they are one tensor, yet autograd sees a write
                 return
-    total.addmm_(dy.t().to(total.dtype), x.to(total.dtype))
+    for block, inputs in blocks_of_rows(dy, x):
+        total.addmm_(block.t().to(total.dtype), inputs.to(total.dtype))
