@@ -14,7 +14,8 @@ from apexjit.ops.tracing import being_transformed
 from apexjit.runtime import kernels_forced, use_kernels
 
 # Below these sizes the host is the limit, and torch's native operators cost it less than a Python
-# Function and six launches do. torch gives each group of each sample one block.
+# Function and six launches do. torch gives each group of each sample one block, and copies an
+# input whose channels are last.
 _NATIVE_BYTES = 4 * 2**20
 _NATIVE_VALUES_PER_GROUP = 2**16
 
@@ -77,6 +78,7 @@ def _torch_serves(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | 
     faster = (
         x.nbytes < _NATIVE_BYTES
         and x.numel() < _NATIVE_VALUES_PER_GROUP * x.shape[0] * groups
+        and x.is_contiguous()
         and not kernels_forced()
     )
     if not faster and use_kernels(x):

@@ -12,19 +12,26 @@ from torch.compiler import is_compiling
 
 from apexjit.ops.gradients import eager_apply, needs_graph
 from apexjit.ops.tracing import being_transformed
-from apexjit.runtime import fallback, use_kernels
+from apexjit.runtime import fallback, kernels_forced, use_kernels
 from apexjit.runtime.lazy import LazyModule
 
 _kernels = LazyModule("apexjit.kernels.index_mul")
 
+# Below this size the host is the limit, and torch's indexing costs it less than a Python Function.
+_NATIVE_ELEMENTS = 2**21
+
 
 def multiply(table: Tensor, factor: Tensor, index: Tensor) -> Tensor:
-    if is_compiling() or being_transformed() or not use_kernels(factor):
+    if is_compiling() or being_transformed() or _is_small(table, factor) or not use_kernels(factor):
         check(table, factor, index)
         return (_gather(_widened(table), index) * factor).to(factor.dtype)
     if needs_graph(table, factor):
         return _apply_product(table, factor, index)
     return forward(table, factor, index)
+
+
+def _is_small(table: Tensor, factor: Tensor) -> bool:
+    return table.numel() + factor.numel() < _NATIVE_ELEMENTS and not kernels_forced()
 
 
 class Product(torch.autograd.Function):
@@ -133,8 +140,9 @@ def backward(
 
 
 def _gather(table: Tensor, index: Tensor) -> Tensor:
-    """`table[index]`, but faster, and with a gradient that repeats on a CPU too."""
-    if is_compiling():  # Inductor would wrap an index that is still negative a second time
+    """`table[index]`, but on a CPU faster, and with a gradient that repeats there too."""
+    # Inductor would wrap an index that is still negative a second time.
+    if is_compiling() or table.is_cuda:
         return table[index]
     return torch.embedding(table, index.add(index < 0, alpha=table.shape[0]).to(table.device))
 

@@ -34,9 +34,9 @@ _TORCH_FUSES_RMS = torch.__version__ >= "2.9"
 
 # Below these sizes the host is the limit, and torch's native operator costs it less than a Python
 # Function and a launch do. Up to there, every microsecond of Python in `normalize` shows.
-_NATIVE_BYTES_TRAINING = 32 * 2**20
-_NATIVE_BYTES_INFERENCE = 8 * 2**20
-_NATIVE_ROW_BYTES = 512  # torch gives each row a block, so a shorter row takes it no less time
+_NATIVE_ELEMENTS_TRAINING = 2**24
+_NATIVE_ELEMENTS_INFERENCE = 2**22
+_NATIVE_WIDTH = 256  # torch gives each row a block, so a shorter row takes it no less time
 
 _layer_norm, _rms_norm = torch.layer_norm, torch.rms_norm
 _any_autocast = torch._C._is_any_autocast_enabled
@@ -71,13 +71,13 @@ def normalize(
         # Inductor fuses the twin with its neighbours, which beats a kernel on its own.
         return twin(x, list(shape), weight, bias, eps, rms, dtype)
 
-    dtype, size = x.dtype, x.nbytes
-    if 0 < (row := prod(shape) * dtype.itemsize) < _NATIVE_ROW_BYTES:
-        size = size // row * _NATIVE_ROW_BYTES
+    dtype, size = x.dtype, x.numel()
+    if 0 < (width := prod(shape)) < _NATIVE_WIDTH:
+        size = size // width * _NATIVE_WIDTH
     small = (
         (
-            size < _NATIVE_BYTES_INFERENCE
-            or (size < _NATIVE_BYTES_TRAINING and needs_graph(x, weight))
+            size < _NATIVE_ELEMENTS_INFERENCE
+            or (size < _NATIVE_ELEMENTS_TRAINING and needs_graph(x, weight))
         )
         and (weight is None or weight.dtype is dtype)
         and not (lean or kernels_forced() or (rms and not _TORCH_FUSES_RMS))

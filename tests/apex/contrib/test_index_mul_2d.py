@@ -188,7 +188,8 @@ def test_an_index_out_of_range_raises_on_the_cpu(bad):
 @pytest.mark.gpu
 def test_an_index_out_of_range_is_an_assertion_on_the_gpu():
     script = """if True:
-        import torch
+        import os, torch
+        os.environ["APEXJIT_BACKEND"] = "triton"
         from apex.contrib.index_mul_2d import index_mul_2d
         ones = torch.ones(2, 8, device="cuda")
         index_mul_2d(ones, ones, torch.tensor([0, 2], device="cuda")).cpu()
