@@ -81,10 +81,10 @@ def test_the_nearest_minor_version_comes_with_a_warning(machine):
 
 def test_another_major_version_is_never_taken_and_a_torch_for_it_is_named(machine):
     machine.torch("2.0.1+cu117", "11.7")
-    machine.toolkit("12.1")
+    machine.toolkit("13.0")  # whose first torch has wheels for every Python that runs these tests
     report = answer(machine, "env", "--install", "--allow-minor-mismatch", status=1)
     assert report["cause"] == "cuda-major-mismatch"
-    assert "torch 2.1 built for CUDA 12.1" in advice(report)
+    assert "torch 2.9 built for CUDA 13.0" in advice(report)
 
 
 def test_a_failure_gives_the_shell_nothing_to_evaluate(machine):

@@ -5,8 +5,9 @@ import runpy
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
-from apexjit.doctor import causes, data
+from apexjit.doctor import causes, data, releases
 from apexjit.doctor.logs import explain
 from apexjit.doctor.logs.judges import JUDGES
 from apexjit.doctor.logs.scan import patterns, scan
@@ -58,3 +59,8 @@ def test_every_cause_has_a_fix_and_a_symptom():
 def test_troubleshooting_page_is_up_to_date():
     script = runpy.run_path(str(ROOT / "scripts/troubleshooting.py"))
     assert script["PAGE"].read_text(encoding="utf-8") == script["page"]()
+
+
+@pytest.mark.parametrize(("torch", "runs"), [("2.1", False), ("2.9", True)])
+def test_a_python_newer_than_the_table_is_offered_no_old_torch(torch, runs):
+    assert releases.has_wheel_for(Version(torch), Version("3.99.1")) is runs

@@ -93,7 +93,9 @@ def torches_built_for(cuda: Version) -> list[Version]:
 
 def has_wheel_for(torch: Version, python: Version | None) -> bool:
     """False only if this torch is known to have no wheel for this Python."""
-    row = data.load("releases")["python"].get(python and str(series(python)), {})
+    rows = data.load("releases")["python"]
+    # A Python that is newer than the table needs at least what the newest in it does.
+    row = rows.get(python and str(min(series(python), max(map(Version, rows)))), {})
     return Version(row.get("first", "0")) <= series(torch) <= Version(row.get("last", "999"))
 
 
