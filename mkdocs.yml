@@ -2,6 +2,7 @@
 site_name: apexjit
 docs_dir: build/manual
 site_dir: build/site
+use_directory_urls: false # so that it can be read without a server
 
 theme:
   font: false
