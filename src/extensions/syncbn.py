@@ -11,6 +11,7 @@ from torch import Tensor
 from apexjit.ops import channels
 from apexjit.ops.channel_norm import takes_kernels
 from apexjit.ops.channels import Layout
+from apexjit.ops.dtypes import wide_dtype
 
 
 def _arrange(
@@ -23,7 +24,7 @@ def _arrange(
 
 
 def _table(x: Tensor, mean: Tensor, invstd: Tensor) -> Tensor:
-    return channels.given_statistics(mean, invstd, channels.wide_dtype(x))
+    return channels.given_statistics(mean, invstd, wide_dtype(x))
 
 
 @torch.no_grad()
@@ -31,7 +32,7 @@ def _mean_var(axis: int, x: Tensor, /) -> list[Tensor]:
     x, layout, kernels = _arrange(axis, x, {})
     parts = channels.partial_moments(x, layout, kernels)
     count, mean, squares = channels.merge_moments(parts, layout.groups, kernels)[0, 0]
-    return [value.to(channels.wide_dtype(x)) for value in (mean, squares / count.clamp(min=1))]
+    return [value.to(wide_dtype(x)) for value in (mean, squares / count.clamp(min=1))]
 
 
 @torch.no_grad()
@@ -48,7 +49,7 @@ def welford_parallel(
         parts[None], means.shape[1], takes_kernels(means)
     )[0, 0]
     results = mean, squares / (count - 1), (squares / count + float(eps)).rsqrt()
-    return [result.to(channels.wide_dtype(means)) for result in results]
+    return [result.to(wide_dtype(means)) for result in results]
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from apexjit.ops.batch_norm import batch_norm, peers
-from apexjit.ops.channels import wide_dtype
+from apexjit.ops.dtypes import wide_dtype
 
 
 class SyncBatchNorm(_BatchNorm):

@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 from apexjit.ops import channels
 from apexjit.ops.channel_norm import Norm, State, forward_and_save, normalize
 from apexjit.ops.channels import Activation
+from apexjit.ops.dtypes import wide_dtype
 from apexjit.ops.tracing import being_transformed
 from apexjit.runtime import kernels_forced, use_kernels
 
@@ -85,7 +86,7 @@ def _torch_serves(
     ) and use_kernels(x):
         return False
     dtypes = {tensor.dtype for tensor in per_channel if tensor is not None}
-    return dtypes <= {x.dtype} or dtypes == {channels.wide_dtype(x)}
+    return dtypes <= {x.dtype} or dtypes == {wide_dtype(x)}
 
 
 def _torch_is_faster(x: Tensor, axis: int, fused: bool) -> bool:

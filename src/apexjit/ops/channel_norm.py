@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 
 from apexjit.ops import channels
 from apexjit.ops.channels import Activation, Running
+from apexjit.ops.dtypes import wide_dtype
 from apexjit.ops.gradients import differentiable_backward, eager_apply, needs_graph, one_per_input
 from apexjit.ops.tracing import being_transformed
 from apexjit.runtime import use_kernels
@@ -111,7 +112,7 @@ def _forward(
     channels.check(x, norm.axis, weight, bias, running_mean, running_var)
     channels.check_alike("The residual z", residual, x)
     x, layout = channels.arrange(x, norm.axis, norm.groups)
-    wide, running = channels.wide_dtype(x), None
+    wide, running = wide_dtype(x), None
     if running_mean is not None and running_var is not None:
         running = Running(running_mean, running_var, momentum)
     if norm.frozen and running is not None:

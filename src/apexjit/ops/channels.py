@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from apexjit.ops.dtypes import wide_dtype
 from apexjit.runtime import fallback
 from apexjit.runtime.lazy import LazyModule
 
@@ -36,10 +37,6 @@ class Running(NamedTuple):
     mean: Tensor
     var: Tensor
     momentum: Tensor | float
-
-
-def wide_dtype(x: Tensor) -> torch.dtype:
-    return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
 def check(x: Tensor, axis: int, *per_channel: Tensor | None) -> None:

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from apexjit.ops.dtypes import wide_dtype
 from apexjit.ops.gradients import differentiable_backward, one_per_input
 from apexjit.ops.tracing import operator
 from apexjit.runtime import fallback, use_kernels
@@ -59,7 +60,7 @@ def _native(x: Tensor, labels: Tensor, smoothing: float, padding: int) -> Tensor
     _check(x, labels)
     options: Any = {"ignore_index": padding, "label_smoothing": smoothing, "reduction": "none"}
     try:
-        return F.cross_entropy(x.to(_wide_dtype(x)), labels.long(), **options)
+        return F.cross_entropy(x.to(wide_dtype(x)), labels.long(), **options)
     except IndexError:
         _reject_unknown(x, labels, padding)
         raise
@@ -89,15 +90,11 @@ def _reject_unknown(x: Tensor, labels: Tensor, padding: int) -> None:
         )
 
 
-def _wide_dtype(x: Tensor) -> torch.dtype:
-    return torch.float64 if x.dtype == torch.float64 else torch.float32
-
-
 def _empty_forward(
     x: Tensor, labels: Tensor, smoothing: float, padding: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     _check(x, labels)
-    losses = x.new_empty(x.shape[0], dtype=_wide_dtype(x))
+    losses = x.new_empty(x.shape[0], dtype=wide_dtype(x))
     return losses, torch.empty_like(losses), torch.empty_like(losses)
 
 
@@ -139,7 +136,7 @@ def _twin(
 ) -> tuple[Tensor, Tensor, Tensor]:
     _check(x, labels)
     safe, known, counted = _classify(labels, x.shape[1], padding)
-    x = x.to(_wide_dtype(x))
+    x = x.to(wide_dtype(x))
     if torch.is_grad_enabled():  # or a NaN in an ignored row would reach its gradient
         x = x if padding is None else x.where(counted[:, None], 0)
     log_p = x.log_softmax(1)
@@ -201,7 +198,7 @@ def _twin_backward(
     grad: Tensor, x: Tensor, labels: Tensor, smoothing: float, padding: int | None
 ) -> Tensor:
     safe, known, counted = _classify(labels, x.shape[1], padding)
-    dx = x.to(_wide_dtype(x)).softmax(1)  # one pass, where using the statistics would take three
+    dx = x.to(wide_dtype(x)).softmax(1)  # one pass, where using the statistics would take three
     if smoothing:
         dx -= smoothing / x.shape[1]
     dx.scatter_add_(1, safe, dx.new_full(safe.shape, smoothing - 1))

@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 from apexjit.ops import channel_norm, channels
 from apexjit.ops.channel_norm import Norm, State
 from apexjit.ops.channels import Activation
+from apexjit.ops.dtypes import wide_dtype
 from apexjit.ops.tracing import being_transformed
 from apexjit.runtime import kernels_forced, use_kernels
 
@@ -65,7 +66,7 @@ def _traceable(
 ) -> Tensor:
     """torch's own operator, which Inductor fuses with its neighbours and exporters know."""
     channels.check(x, 1, weight, bias)
-    wide = channels.wide_dtype(x)
+    wide = wide_dtype(x)
     weight, bias = (None if tensor is None else tensor.to(wide) for tensor in (weight, bias))
     y = torch.group_norm((x.contiguous() if x.is_cpu else x).to(wide), groups, weight, bias, eps)
     y = channels.activate(y, activation).to(x.dtype)
@@ -84,7 +85,7 @@ def _torch_serves(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | 
     if not faster and use_kernels(x):
         return False
     dtypes = {tensor.dtype for tensor in (weight, bias) if tensor is not None}
-    return dtypes <= {x.dtype} or (x.is_cpu and dtypes == {channels.wide_dtype(x)})
+    return dtypes <= {x.dtype} or (x.is_cpu and dtypes == {wide_dtype(x)})
 
 
 class _WithStatistics(channel_norm.ChannelNorm):
@@ -128,7 +129,7 @@ def backward(
     norm, kernels = Norm(1, groups, float(eps), activation), channel_norm.takes_kernels(x)
     with torch.no_grad():
         x, layout = channels.arrange(x, 1, groups)
-        parts, wide = channels.partial_moments(x, layout, kernels), channels.wide_dtype(x)
+        parts, wide = channels.partial_moments(x, layout, kernels), wide_dtype(x)
         statistics = channels.statistics_from(parts, groups, norm.eps, wide, None, kernels)
         dx, _, *rest = channel_norm.backward(dy, x, None, statistics, weight, bias, norm, kernels)
     return dx, *rest

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from apexjit.ops.autocast import autocast_dtype
+from apexjit.ops.dtypes import wide_dtype
 from apexjit.ops.gradients import (
     GradientHandle,
     differentiable_backward,
@@ -126,7 +127,7 @@ def twin(
 def _wide_dtype(x: Tensor) -> torch.dtype:
     if not x.is_floating_point():
         raise RuntimeError(f"A norm needs floating-point input, not {x.dtype}. Use `.float()`.")
-    return torch.float64 if x.dtype == torch.float64 else torch.float32
+    return wide_dtype(x)
 
 
 class Norm(torch.autograd.Function):
