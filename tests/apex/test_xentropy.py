@@ -47,6 +47,16 @@ def test_any_number_of_classes(device, rows, classes, dtype, smoothing):
     assert losses[1] == 0 and not dx[1].any()
 
 
+@pytest.mark.parametrize("smoothing", [-0.25, 1.5])
+def test_smoothing_beyond_what_torch_takes_follows_the_formula(device, smoothing):
+    x, labels = batch(device, 7, 37)
+
+    def formula(x):
+        return torch.lerp(oracle(x, labels, 0.0, -1), oracle(x, labels, 1.0, -1), smoothing)
+
+    unary.assert_agrees(lambda x: loss(x, labels, smoothing, -1), formula, x)
+
+
 @pytest.mark.parametrize("label", [0, 7, 14, 290, 300])
 def test_labels_and_peaks_at_the_unaligned_edges_of_rows(device, label):
     x, _ = batch(device, 17, 301, F16)

@@ -47,7 +47,8 @@ class CrossEntropy(torch.autograd.Function):
 
 def forward_and_save(ctx: Any, x: Tensor, labels: Tensor, smoothing: float, padding: int) -> Tensor:
     ctx.settings = settings = float(smoothing), int(padding)
-    if x.is_cpu and not is_compiling() and not use_kernels(x):
+    # torch's operator ignores a negative smoothing, and refuses one above 1.
+    if x.is_cpu and not is_compiling() and not use_kernels(x) and 0 <= smoothing <= 1:
         losses, peak, excess = _native(x, labels, *settings), None, None
     else:
         losses, peak, excess = forward(x, labels, *settings)
