@@ -264,3 +264,11 @@ def test_suggested_torch_has_a_wheel_for_the_logs_python():
     log = "/env/lib/python3.8/x.py\ntorch.__version__ = 1.8.1+cu102\n"
     assert not any("torch==" in each for each in commands_of(explain(log + NVCC.format("13.0"))))
     assert any("torch==2.0.*" in each for each in commands_of(explain(log + NVCC.format("11.8"))))
+
+
+@pytest.mark.parametrize("banner", ["", "torch.__version__  = 2.1.0+cu121\n"])
+def test_an_unset_cuda_home_may_be_a_cpu_build_unless_the_log_shows_otherwise(banner):
+    log = banner + "OSError: CUDA_HOME environment variable is not set."
+    report = explain(log)
+    assert report.cause == "nvcc-missing"
+    assert ("CPU-only" in report.findings[0].fixes[0].text) == (not banner)
