@@ -21,7 +21,7 @@ def test_it_learns_the_default_text_and_reports_how():
     first, last = map(
         float, re.search(r"Loss +(\S+) -> (\S+) after step 30", result.stdout).groups()
     )
-    assert last < first - 1.5
+    assert last < first - 1.5 and "Stopped" not in result.stdout
     assert re.search(r"Speed +[\d,]+ tokens a second", result.stdout)
     assert ("Triton kernels" if torch.cuda.is_available() else "torch operations") in result.stdout
 
@@ -69,3 +69,8 @@ def test_a_cpu_that_is_slow_in_bfloat16_trains_in_float32_and_stops_in_time(monk
     assert (recipe.opt_level, recipe.dtype) == ("O0", torch.float32)
     reports = training.Training(STORY, replace(recipe, batch=1)).run(None)
     assert [report.step for report in reports] == [1, 10]
+
+
+def test_a_run_that_is_cut_short_says_so(monkeypatch):
+    monkeypatch.setattr(training, "_SECONDS_BY_DEFAULT", 0)
+    assert re.search(r"after step 10\nStopped early.*--steps \d+", run().stdout)

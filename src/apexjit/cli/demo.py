@@ -1,6 +1,7 @@
 """`apexjit demo`: train a small language model through Apex's API, and show how it went."""
 
 import sys
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,7 +24,7 @@ _SAMPLE_BYTES = 140
     "--steps",
     type=click.IntRange(min=1),
     metavar="N",
-    help="How many steps to train. By default, a few seconds' worth.",
+    help="How many steps to train. By default, a slow machine stops early.",
 )
 def demo(file: Path | None, steps: int | None) -> None:
     """Train a small language model through Apex's API.
@@ -38,6 +39,7 @@ def demo(file: Path | None, steps: int | None) -> None:
     except text.UnusableText as error:
         raise InputError(str(error)) from error
 
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # which nothing here needs
     from apexjit.demo.training import Training, choose_recipe
 
     recipe = choose_recipe()
@@ -47,10 +49,13 @@ def demo(file: Path | None, steps: int | None) -> None:
     _row("Model", f"{recipe.layers}-layer transformer, {training.parameters:,} parameters")
     _row("Apex", f"amp {recipe.opt_level} in {precision}, FusedAdam, FusedLayerNorm")
     _row("Device", training.describe_device())
-    reports = _follow(training.run(steps), steps or recipe.steps)
+    planned = steps or recipe.steps
+    reports = _follow(training.run(steps), planned)
     _chart(reports)
     first, last = reports[0], reports[-1]
     _row("Loss", f"{first.loss:.2f} -> {last.loss:.2f} after step {last.step}")
+    if last.step < planned:
+        _row("Stopped", f"early, to keep this short; --steps {planned} trains to the end")
     _row("Speed", f"{last.tokens_per_second:,.0f} tokens a second")
     _row("Path", training.describe_path())
     _row("Sample", " ".join(training.sample(_SAMPLE_BYTES).split()))
