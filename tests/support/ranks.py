@@ -208,7 +208,7 @@ def _serve(pipe):
 def _join(world, index, store):
     if dist.is_initialized():
         dist.destroy_process_group()
-    if "torch.distributed.tensor" in sys.modules:
+    if hasattr(sys.modules.get("torch.distributed.tensor"), "DTensor"):
         from torch.distributed.tensor import debug
 
         # Or DTensor would hand out an equal mesh of the destroyed group.
