@@ -5,7 +5,7 @@ is a one-element tensor that is set to 1 and never cleared. Nothing here waits f
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -87,7 +87,11 @@ def _raise_flag(flag: Tensor | None, tensors: Tensors) -> None:
 
 
 def _scale_twin(
-    batch: Batch, sources: Any, targets: Any, factor: Scalar, found_inf: Tensor | None
+    batch: Batch,
+    sources: list[Tensor],
+    targets: list[Tensor],
+    factor: Scalar,
+    found_inf: Tensor | None,
 ) -> None:
     if not targets[0].is_cpu or targets[0].dtype is torch.float64:
         _raise_flag(found_inf, sources)
@@ -97,7 +101,8 @@ def _scale_twin(
     # GradScaler's operator checks and multiplies in one native loop, in float32.
     torch._foreach_copy_(targets, sources)
     found = torch.zeros(1, dtype=torch.float32, device="cpu")
-    torch._amp_foreach_non_finite_check_and_unscale_(targets, found, (found + 1).mul_(factor))
+    factor = torch.as_tensor(factor, dtype=torch.float32, device="cpu")
+    torch._amp_foreach_non_finite_check_and_unscale_(targets, found, factor)
     if found_inf is not None and found:
         found_inf.fill_(1)
 
