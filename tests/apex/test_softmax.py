@@ -101,6 +101,17 @@ def test_causal_ignores_whatever_lies_above_the_diagonal(device):
     assert all(map(torch.equal, clean, unary.value_and_gradient(causal, x + poison, grad + poison)))
 
 
+def test_hidden_scores_of_a_large_input_may_be_anything(real_device):
+    x, grad = torch.randn(2, 1, 2, 100, 100, device=real_device)
+    future = torch.ones(100, 100, dtype=torch.bool, device=real_device).triu(1)
+    poison = torch.tensor([torch.nan, torch.inf], device=real_device)[:, None, None]
+    dirty = torch.where(future, poison, x)
+    assert_matches(masked(dirty, 7 * future.byte()), oracle(x, future))
+    clean = check(causal, x, causal=True)[0], unary.value_and_gradient(causal, x, grad)[1]
+    got = unary.value_and_gradient(causal, dirty, torch.where(future, poison, grad))
+    assert all(map(torch.equal, clean, got))
+
+
 def test_causal_stays_zero_above_the_diagonal_after_an_overflow(device):
     x, grad = torch.randn(2, 1, 1, 24, 24, device=device)
     x[..., 3, 1] = grad[..., 5, 2] = torch.inf

@@ -8,6 +8,7 @@ since raising would make the host wait for the device. With `padding` None, all 
 as padding.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from apexjit.ops.blocks import blockwise
 from apexjit.ops.dtypes import wide_dtype
 from apexjit.ops.gradients import differentiable_backward, one_per_input
 from apexjit.ops.tracing import operator
@@ -23,6 +25,8 @@ from apexjit.runtime.lazy import LazyModule
 from apexjit.runtime.replay import replayed
 
 _kernels = LazyModule("apexjit.kernels.cross_entropy")
+
+_CPU_VECTOR = 16  # along a shorter row, a CPU's softmax is not vectorized
 
 
 class CrossEntropy(torch.autograd.Function):
@@ -61,7 +65,7 @@ def _native(x: Tensor, labels: Tensor, smoothing: float, padding: int) -> Tensor
     _check(x, labels)
     options: Any = {"ignore_index": padding, "label_smoothing": smoothing, "reduction": "none"}
     try:
-        return F.cross_entropy(x.to(wide_dtype(x)), labels.long(), **options)
+        return F.cross_entropy(x.to(dtype=wide_dtype(x)), labels.long(), **options)
     except IndexError:
         _reject_unknown(x, labels, padding)
         raise
@@ -129,7 +133,7 @@ def _classify(labels: Tensor, classes: int, padding: int | None) -> tuple[Tensor
     """Labels that are safe to index with, which were so already, and which rows have a loss."""
     safe = labels.clamp(0, classes - 1).long()
     known = safe == labels
-    return safe[:, None], known, known if padding is None else labels != padding
+    return safe.unsqueeze(1), known, known if padding is None else labels != padding
 
 
 def _twin(
@@ -199,12 +203,18 @@ def _twin_backward(
     grad: Tensor, x: Tensor, labels: Tensor, smoothing: float, padding: int | None
 ) -> Tensor:
     safe, known, counted = _classify(labels, x.shape[1], padding)
-    dx = x.to(wide_dtype(x)).softmax(1)  # one pass, where using the statistics would take three
+    slopes = grad.where(known, torch.nan).unsqueeze(1)
+    dx = blockwise(partial(_gradient, smoothing), x, safe, slopes).contiguous()
+    if not dx.is_cpu:
+        return dx.masked_fill_(~counted[:, None], 0)
+    # Here finding the rows costs no wait, and a mask costs as much as the softmax.
+    return dx if counted.all() else dx.index_fill_(0, (~counted).nonzero()[:, 0], 0)
+
+
+def _gradient(smoothing: float, x: Tensor, labels: Tensor, grad: Tensor) -> Tensor:
+    x, classes = x.to(dtype=wide_dtype(x)), x.shape[1]
+    # One pass, where using the statistics would take three.
+    dx = x.T.softmax(0).T if x.is_cpu and classes < _CPU_VECTOR else x.softmax(1)
     if smoothing:
-        dx -= smoothing / x.shape[1]
-    dx.scatter_add_(1, safe, dx.new_full(safe.shape, smoothing - 1))
-    dx *= grad.where(known, torch.nan)[:, None]
-    dx = dx.to(x.dtype).contiguous()
-    if dx.is_cpu:  # where finding the rows costs no wait, and a mask costs as much as the softmax
-        return dx.index_fill_(0, (~counted).nonzero()[:, 0], 0)
-    return dx.masked_fill_(~counted[:, None], 0)
+        dx -= smoothing / classes
+    return dx.scatter_add_(1, labels, dx.new_full(labels.shape, smoothing - 1)).mul_(grad)

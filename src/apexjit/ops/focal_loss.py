@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from apexjit.ops.blocks import blocks, blockwise
+from apexjit.ops.dtypes import wide_dtype
 from apexjit.ops.gradients import differentiable_backward, eager_apply, needs_graph, one_per_input
 from apexjit.ops.tracing import being_transformed, operator
 from apexjit.runtime import fallback, use_kernels
@@ -176,34 +178,47 @@ def backward(x: Tensor, labels: Tensor, positives: Tensor, grad: Tensor, *settin
 def _elements(x: Tensor, labels: Tensor, settings: Settings, sign: int) -> tuple[Tensor, ...]:
     """Each element's chance of the wrong answer, cross-entropy, and weight.
 
-    The weight at a label's class is multiplied by `sign`.
+    `x` holds real classes only, and `labels` is a column. The weight at a label's class is
+    multiplied by `sign`.
     """
     classes, alpha, gamma, smoothing = settings
-    labels = labels[..., None].long()
     at, ignored = labels.clamp(0, classes - 1), labels == IGNORED
-    z = x[..., :classes].to(torch.promote_types(x.dtype, torch.float32)).masked_fill(ignored, 0)
+    z, background = x.to(dtype=wide_dtype(x)).masked_fill(ignored, 0), at != labels
     labelled = z.gather(-1, at)
-    z = z.scatter(-1, at, labelled.where(at != labels, -labelled))
+    z = z.scatter(-1, at, labelled.where(background, -labelled))
     wrong = z.sigmoid().clamp(min=torch.finfo(z.dtype).tiny)  # a root has no derivative at zero
     entropy = F.softplus(z, threshold=40)
     if smoothing:
         entropy = entropy.sub(z, alpha=smoothing / 2)
-    background = torch.full_like(labelled, 1 - alpha).masked_fill(ignored, 0)
-    weight = background.expand_as(z).scatter(-1, at, background.where(at != labels, sign * alpha))
+    usual = torch.full_like(labelled, 1 - alpha).masked_fill(ignored, 0)
+    weight = usual.expand_as(z).scatter(-1, at, usual.where(background, sign * alpha))
     return wrong, entropy, weight * wrong**gamma
+
+
+def _real(x: Tensor, settings: Settings) -> Tensor:
+    return x if x.shape[-1] == settings.real_classes else x[..., : settings.real_classes]
 
 
 def _twin(x: Tensor, labels: Tensor, positives: Tensor, settings: Settings) -> Tensor:
     _check(x, labels, positives, settings.real_classes)
-    _, entropy, weight = _elements(x, labels, settings, 1)
-    return ((weight * entropy).sum() / positives.detach().reshape(())).float()
+    sums = []
+    for block in blocks(_real(x, settings), labels.long().unsqueeze(-1)):
+        _, entropy, weight = _elements(block[0], block[1], settings, 1)
+        sums.append((weight * entropy).sum())
+    total = sums[0] if len(sums) == 1 else torch.stack(sums).sum()
+    return (total / positives.detach().reshape(())).float()
 
 
 def _twin_derivative(
     x: Tensor, labels: Tensor, factor: Tensor | float, settings: Settings
 ) -> Tensor:
-    wrong, entropy, weight = _elements(x, labels, settings, -1)
-    slope = entropy.mul_(1 - wrong).mul_(settings.gamma).add_(wrong).sub_(settings.smoothing / 2)
+    def slopes(x: Tensor, labels: Tensor) -> Tensor:
+        wrong, entropy, weight = _elements(x, labels, settings, -1)
+        slope = entropy.mul_(1 - wrong).mul_(settings.gamma).add_(wrong)
+        if settings.smoothing:
+            slope -= settings.smoothing / 2
+        return slope.mul_(weight).mul_(factor)
+
     dx = x.new_zeros(x.shape)
-    dx[..., : settings.real_classes] = slope.mul_(weight).mul_(factor)
+    blockwise(slopes, _real(x, settings), labels.long().unsqueeze(-1), out=_real(dx, settings))
     return dx

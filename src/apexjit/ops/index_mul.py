@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from apexjit.ops.blocks import blocks, unwatched_on_cpu
+from apexjit.ops.dtypes import wide_dtype
 from apexjit.ops.gradients import eager_apply, needs_graph
 from apexjit.ops.tracing import being_transformed
 from apexjit.runtime import fallback, kernels_forced, use_kernels
@@ -19,19 +21,25 @@ _kernels = LazyModule("apexjit.kernels.index_mul")
 
 # Below this size the host is the limit, and torch's indexing costs it less than a Python Function.
 _NATIVE_ELEMENTS = 2**21
+# The same holds for a CPU below this size, where torch's indexing also keeps to one thread.
+_NATIVE_CPU_ELEMENTS = 2**13
 
 
 def multiply(table: Tensor, factor: Tensor, index: Tensor) -> Tensor:
-    if is_compiling() or being_transformed() or _is_small(table, factor) or not use_kernels(factor):
+    if is_compiling() or being_transformed() or _torch_serves(table, factor):
         check(table, factor, index)
-        return (_gather(_widened(table), index) * factor).to(factor.dtype)
+        return (_gather(_widened(table), index) * factor).to(dtype=factor.dtype)
     if needs_graph(table, factor):
         return _apply_product(table, factor, index)
     return forward(table, factor, index)
 
 
-def _is_small(table: Tensor, factor: Tensor) -> bool:
-    return table.numel() + factor.numel() < _NATIVE_ELEMENTS and not kernels_forced()
+def _torch_serves(table: Tensor, factor: Tensor) -> bool:
+    # For 16-bit tensors, autograd would have the whole product widened. Our passes do not.
+    if factor.is_cpu and factor.itemsize == 2 and factor.numel() >= _NATIVE_CPU_ELEMENTS:
+        return False
+    small = table.numel() + factor.numel() < _NATIVE_ELEMENTS and not kernels_forced()
+    return small or not use_kernels(factor)
 
 
 class Product(torch.autograd.Function):
@@ -114,7 +122,7 @@ def forward(table: Tensor, factor: Tensor, index: Tensor) -> Tensor:
         with fallback:
             _kernels.forward(table.contiguous(), factor, index.contiguous(), y)
             return y
-    return _gather(table, index) * factor
+    return _product(table, factor, index)
 
 
 def backward(
@@ -131,21 +139,35 @@ def backward(
             inputs = (tensor.contiguous() for tensor in (grad, table, factor, index))
             _kernels.backward(*inputs, dtable, dfactor)
             return dtable, dfactor
-    # Under torch 2.11's compiler, a result that was written in place or "converted" to its own
-    # dtype loses its gradient.
-    terms = _widened(grad) * factor
-    dtable = terms.new_zeros(table.shape).index_put((index,), terms, accumulate=True)
-    dfactor = _gather(table, index) * grad if wants_factor else None
+    if unwatched_on_cpu(factor, grad):  # where `index_put` adds in any order, and slowly
+        dtable = table.new_zeros(table.shape, dtype=wide_dtype(table))
+        for factors, grads, rows in blocks(factor, grad, _wrapped(index, table)[:, None]):
+            dtable.index_add_(0, rows[:, 0], _widened(grads) * factors)
+    else:
+        # Under torch 2.11's compiler, a result that was written in place or "converted" to its own
+        # dtype loses its gradient.
+        terms = _widened(grad) * factor
+        dtable = terms.new_zeros(table.shape).index_put((index,), terms, accumulate=True)
+    dfactor = _product(table, grad, index) if wants_factor else None
     return dtable if dtable.dtype == table.dtype else dtable.to(table.dtype), dfactor
+
+
+def _product(table: Tensor, factor: Tensor, index: Tensor) -> Tensor:
+    rows = _gather(table, index)
+    return rows.mul_(factor) if unwatched_on_cpu(rows, factor) else rows * factor
 
 
 def _gather(table: Tensor, index: Tensor) -> Tensor:
     """`table[index]`, but on a CPU faster, and with a gradient that repeats there too."""
     # Inductor would wrap an index that is still negative a second time.
-    if is_compiling() or table.is_cuda:
+    if is_compiling() or table.is_cuda or index.shape[0] * table.shape[1] < _NATIVE_CPU_ELEMENTS:
         return table[index]
-    return torch.embedding(table, index.add(index < 0, alpha=table.shape[0]).to(table.device))
+    return table.index_select(0, _wrapped(index, table))
+
+
+def _wrapped(index: Tensor, table: Tensor) -> Tensor:
+    return index.add(index < 0, alpha=table.shape[0]).to(table.device)
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor if tensor.itemsize >= 4 else tensor.float()

@@ -4,12 +4,15 @@ Each entry point checks its own layout and hands a `Rotation` to `rotate`. The m
 backward is the same operator, transposed, and can be differentiated any number of times.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from apexjit.ops.blocks import blockwise
+from apexjit.ops.dtypes import wide_dtype
 from apexjit.ops.gradients import eager_apply, needs_graph, one_per_input
 from apexjit.ops.tracing import being_transformed, operator
 from apexjit.runtime import fallback, use_kernels
@@ -205,7 +208,8 @@ def _twin(x: Tensor, rotation: Rotation, transposed: bool) -> Tensor:
         _turn(x, y, 0, table[:, down], sin[:, down], transposed)
         _turn(x, y, rotated, across_cos[:, across], across_sin[:, across], transposed)
         return y
-    y[..., rotated:] = x[..., rotated:]
+    if rotated < x.shape[-1]:
+        y[..., rotated:] = x[..., rotated:]
     if starts is None:
         _turn(x, y, 0, table, sin, transposed)
         return y
@@ -221,14 +225,22 @@ def _turn(
     x: Tensor, y: Tensor, start: int, table: Tensor, sin: Tensor | None, transposed: bool
 ) -> None:
     """Rotate as many channels as the table has, from `start` on, into `y`."""
-    wide, half = torch.promote_types(x.dtype, torch.float32), table.shape[-1] // 2
-    table = table.detach().to(torch.promote_types(wide, table.dtype))
-    cos, sin = (table.cos(), table.sin()) if sin is None else (table, sin.detach())
-    sin1, sin2 = sin.to(wide).tensor_split(2, -1)
-    if transposed:
-        sin1, sin2 = -sin2, -sin1
-    x = x.narrow(-1, start, 2 * half).to(wide)
-    turned = x * cos.to(wide)
-    turned[..., :half].addcmul_(x[..., half:], -sin1)
-    turned[..., half:].addcmul_(x[..., :half], sin2)
-    y.narrow(-1, start, 2 * half).copy_(turned)
+    if (width := table.shape[-1]) < x.shape[-1]:
+        x, y = x.narrow(-1, start, width), y.narrow(-1, start, width)
+    tables = table.detach(), None if sin is None else sin.detach()
+    blockwise(partial(_turned, transposed), x, *tables, out=y)
+
+
+def _turned(transposed: bool, x: Tensor, table: Tensor, sin: Tensor | None) -> Tensor:
+    wide, half = wide_dtype(x), table.shape[-1] // 2
+    if sin is None:
+        table = table.to(dtype=torch.promote_types(wide, table.dtype))
+        table, sin = table.cos(), table.sin()
+    x, cos, sin = x.to(dtype=wide), table.to(dtype=wide), sin.to(dtype=wide)
+    x1, x2 = x.split_with_sizes((half, half), -1)
+    sin1, sin2 = sin.split_with_sizes((half, half), -1)
+    sin1, sin2, sign = (sin2, sin1, -1) if transposed else (sin1, sin2, 1)
+    turned = x * cos
+    turned[..., :half].addcmul_(x2, sin1, value=-sign)
+    turned[..., half:].addcmul_(x1, sin2, value=sign)
+    return turned

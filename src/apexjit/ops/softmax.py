@@ -3,12 +3,16 @@
 `softmax` is the differentiable entry point. `forward` and `backward` are the bare passes.
 """
 
+import struct
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from apexjit.ops.blocks import blockwise, unwatched_on_cpu
+from apexjit.ops.dtypes import wide_dtype
 from apexjit.ops.gradients import eager_apply, needs_graph, one_per_input
 from apexjit.ops.tracing import being_transformed, operator
 from apexjit.runtime import fallback, use_kernels
@@ -18,6 +22,7 @@ from apexjit.runtime.replay import replayed
 _kernels = LazyModule("apexjit.kernels.softmax")
 
 MASKED_SCORE = -10000.0
+_SHORT_FILL = 2**13
 
 
 def softmax(x: Tensor, mask: Tensor | None, scale: float, causal: bool = False) -> Tensor:
@@ -32,19 +37,37 @@ def softmax(x: Tensor, mask: Tensor | None, scale: float, causal: bool = False) 
 
 
 def twin(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
-    """The softmax in torch's own differentiable operators."""
+    """The softmax in torch's own operators, which tracers and transforms can differentiate."""
     _check(x, mask, causal)
-    scores = x * scale if x.itemsize >= 4 else x.float().mul_(scale)
     if causal:
-        y = hide_future_(scores).softmax(-1).to(x.dtype)
-        return y.tril() if torch.is_grad_enabled() else y.tril_()  # even in a row of NaN
+        y = blockwise(partial(_probabilities, scale, -torch.inf), x, _future(x))
+        return y.tril() if being_transformed() else y.tril_()  # even in a row of NaN
     if mask is None:
-        return scores.softmax(-1).to(x.dtype)
+        return blockwise(partial(_probabilities, scale, 0.0), x, None)
     mask = mask.bool()
-    y = scores.masked_fill_(mask, MASKED_SCORE).softmax(-1).to(x.dtype)
+    y = blockwise(partial(_probabilities, scale, MASKED_SCORE), x, mask)
     # On a CPU, `all` over bytes takes a twentieth of its time over bools.
-    visible = 1 - mask.byte().all(-1, keepdim=True).to(x.dtype)
-    return y * visible if torch.is_grad_enabled() else y.mul_(visible)
+    visible = mask.byte().all(-1, keepdim=True).logical_not()
+    return y * visible if being_transformed() else y.mul_(visible)
+
+
+def _probabilities(scale: float, hidden_score: float, x: Tensor, mask: Tensor | None) -> Tensor:
+    scores = x * scale if x.itemsize >= 4 else x.float().mul_(scale)
+    return (scores if mask is None else _masked_fill_(scores, mask, hidden_score)).softmax(-1)
+
+
+def _masked_fill_(x: Tensor, mask: Tensor, value: float) -> Tensor:
+    """A CPU's `masked_fill_` is not vectorized, so on all but small inputs these steps beat it."""
+    if not unwatched_on_cpu(x) or x.dtype is not torch.float32 or x.numel() < _SHORT_FILL:
+        return x.masked_fill_(mask, value)
+    hidden = mask.byte().int()
+    (bits,) = struct.unpack("i", struct.pack("f", value))
+    x.view(torch.int32).bitwise_and_(hidden - 1).add_(hidden, alpha=bits)
+    return x
+
+
+def _future(x: Tensor) -> Tensor:
+    return torch.ones(x.shape[-2:], dtype=torch.bool, device=x.device).triu_(1)
 
 
 def hide_future_(scores: Tensor) -> Tensor:
@@ -179,7 +202,11 @@ def backward(grad: Tensor, y: Tensor, scale: float, causal: bool) -> Tensor:
 
 
 def _twin_backward(grad: Tensor, y: Tensor, scale: float, causal: bool) -> Tensor:
-    wide = torch.promote_types(y.dtype, torch.float32)
-    grad = grad.to(wide, copy=True).tril_() if causal else grad.to(wide)
-    dx = torch._softmax_backward_data(grad, y.to(wide), -1, wide).mul_(scale).to(y.dtype)
+    dx = blockwise(partial(_gradient, scale), y, grad, _future(y) if causal else None)
     return dx.tril_() if causal else dx
+
+
+def _gradient(scale: float, y: Tensor, grad: Tensor, ignored: Tensor | None) -> Tensor:
+    wide = wide_dtype(y)
+    grad = grad.to(wide) if ignored is None else _masked_fill_(grad.to(wide, copy=True), ignored, 0)
+    return torch._softmax_backward_data(grad, y.to(wide), -1, wide).mul_(scale)
