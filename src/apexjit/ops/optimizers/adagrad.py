@@ -32,12 +32,18 @@ def _twin(
     ADOPT: bool,
 ) -> None:
     weights = updates.read_weights(batch, params, masters, ADOPT)
-    grads = updates.decayed(grads, weights, l2)
-    torch._foreach_addcmul_(sums, grads, grads)
-    spreads = list(torch._foreach_sqrt(sums))
-    updates.offset_(spreads, eps)
     updates.shrink_(weights, lr, decoupled)
-    updates.descend_(weights, lr, grads, spreads)
+    if updates.torch_fuses(weights):
+        torch._fused_adagrad_(
+            weights, grads, sums, updates.step_counts(weights, 1), lr=float(lr), lr_decay=0.0,
+            weight_decay=l2, eps=eps, maximize=False,
+        )  # fmt: skip
+    else:
+        grads = updates.decayed(grads, weights, l2)
+        torch._foreach_addcmul_(sums, grads, grads)
+        spreads = list(torch._foreach_sqrt(sums))
+        updates.offset_(spreads, eps)
+        updates.descend_(weights, lr, grads, spreads)
     updates.publish(weights, params)
 
 

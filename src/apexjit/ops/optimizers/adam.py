@@ -92,9 +92,16 @@ def _twin(
     if scaled_grads is not None:
         torch._foreach_copy_(scaled_grads, grads)
     grads = updates.decayed(grads, weights, l2)
-    factor, spreads = advance_moments(grads, exp_avgs, exp_avg_sqs, moments, EPS_INSIDE)
-    updates.shrink_(weights, lr, decoupled)
-    updates.descend_(weights, lr * factor, exp_avgs, spreads)
+    if updates.torch_fuses(weights) and moments.as_in_torch and not EPS_INSIDE:
+        torch._fused_adamw_(
+            weights, grads, exp_avgs, exp_avg_sqs, [], updates.step_counts(weights, moments.step),
+            lr=float(lr), beta1=moments.beta1, beta2=moments.beta2, weight_decay=decoupled,
+            eps=moments.eps, amsgrad=False, maximize=False,
+        )  # fmt: skip
+    else:
+        factor, spreads = advance_moments(grads, exp_avgs, exp_avg_sqs, moments, EPS_INSIDE)
+        updates.shrink_(weights, lr, decoupled)
+        updates.descend_(weights, lr * factor, exp_avgs, spreads)
     updates.publish(weights, params)
     if rounding_keys is None:
         return

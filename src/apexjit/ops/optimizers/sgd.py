@@ -64,7 +64,16 @@ def _twin(
     NESTEROV: bool,
 ) -> None:
     weights = updates.read_weights(batch, params, masters, ADOPT)
-    steps = updates.decayed(updates.scaled(grads, grad_scale), weights, l2)
+    grads = updates.scaled(grads, grad_scale)
+    if updates.torch_fuses(weights):
+        updates.shrink_(weights, lr, decoupled)
+        torch._fused_sgd_(
+            weights, grads, buffers or [], weight_decay=l2, momentum=momentum, lr=float(lr),
+            dampening=1 - gain, nesterov=NESTEROV, maximize=False, is_first_step=bool(first_run),
+        )  # fmt: skip
+        updates.publish(weights, params)
+        return
+    steps = updates.decayed(grads, weights, l2)
     if buffers is not None:
         if first_run:
             torch._foreach_copy_(buffers, steps)
@@ -78,20 +87,14 @@ def _twin(
 
 def _plain_twin(batch: Batch, *arguments: Any, **constants: Any) -> None:
     grads, params, _, buffers, lr, _, _, _, momentum, *_ = arguments
-    if not params[0].is_cpu:
+    if not params[0].is_cpu or params[0].itemsize > 2:
         _twin(batch, *arguments, **constants)
         return
     # `add` would round its alpha to a 16-bit dtype, whereas `addcmul` keeps its value in float32.
-    one = params[0].new_ones(()) if params[0].itemsize == 2 else None
+    one = params[0].new_ones(())
     for grad, buffer in zip(grads, buffers, strict=True) if buffers else ():
-        if one is None:
-            torch.add(grad, buffer, alpha=momentum, out=buffer)
-        else:
-            torch.addcmul(grad, buffer, one, value=momentum, out=buffer)
-    if one is None:
-        updates.descend_(params, lr, buffers or grads)
-    else:
-        torch._foreach_addcmul_(params, buffers or grads, [one] * len(params), -float(lr))
+        torch.addcmul(grad, buffer, one, value=momentum, out=buffer)
+    torch._foreach_addcmul_(params, buffers or grads, [one] * len(params), -float(lr))
 
 
 _SGD = ListOp(lambda: _kernels.sgd, _twin, writes=[1, 2, 3])

@@ -33,7 +33,7 @@ class Weights(NamedTuple):
 
 
 class Decay(NamedTuple):
-    """The weight decay that joins the gradient, and that which joins the finished update."""
+    """The weight decay that joins the gradient, or that which joins the finished update."""
 
     l2: float
     decoupled: float
@@ -76,6 +76,11 @@ class Moments(NamedTuple):
             raise ValueError(f"step is {step}; bias correction needs a count that starts at 1.")
         return cls(step, beta1, gain1, log1, beta2, 1 - beta2, log2, float(eps))
 
+    @property
+    def as_in_torch(self) -> bool:
+        """Whether gradients are averaged and the bias is corrected, as torch's Adam always does."""
+        return self.gain1 == 1 - self.beta1 and self.log_beta1 > -math.inf
+
 
 def correction(log_beta: float, step: Step, dtype: torch.dtype) -> Any:
     """1 - beta^step."""
@@ -100,6 +105,16 @@ def read_weights(
 def publish(weights: list[Tensor], params: list[Tensor]) -> None:
     if weights is not params:
         torch._foreach_copy_(params, weights)
+
+
+def torch_fuses(weights: list[Tensor]) -> bool:
+    """Whether a twin takes torch's fused step, which makes one pass and no temporaries."""
+    # Not for 16-bit tensors, on which a CPU's `_fused_sgd_` gives wrong results.
+    return weights[0].is_cpu and weights[0].dtype is torch.float32
+
+
+def step_counts(weights: list[Tensor], step: Step) -> list[Tensor]:
+    return [weights[0].new_full((), float(step))] * len(weights)
 
 
 def _beside(tensors: list[Tensor], number: Scalar) -> Scalar:
