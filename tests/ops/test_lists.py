@@ -85,6 +85,18 @@ def test_the_norm_of_a_long_tensor_keeps_float32_accuracy(real_device):
     assert_matches(lists.norms([tensor])[0], tensor.double().norm())
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16, F64])
+def test_short_tensors_among_long_ones_keep_their_own_norms(real_device, dtype):
+    shapes = [(3, 2), (900,), (), (0,), (512,), (513,), (2, 5)]
+    tensors = [torch.rand(shape, dtype=dtype, device=real_device) + 1 for shape in shapes]
+    tensors[0] = 1e9 * tensors[0].t()
+    tensors[2].fill_(torch.inf)
+    got = lists.squared_norms(tensors, factor=0.5, found_inf=(flag := new_flag(real_device)))
+    for square, tensor in zip(got, doubles(tensors), strict=True):
+        assert_matches(square, (0.5 * tensor).square().sum())
+    assert flag.item() == 1
+
+
 @pytest.mark.gpu
 def test_more_than_two_billion_elements():
     tensor = torch.zeros(2**31 + 4096, dtype=F16, device="cuda")

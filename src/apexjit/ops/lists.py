@@ -5,6 +5,7 @@ is a one-element tensor that is set to 1 and never cleared. Nothing here waits f
 """
 
 from collections.abc import Sequence
+from math import isfinite
 from typing import Literal
 
 import torch
@@ -99,11 +100,11 @@ def _scale_twin(
             torch.mul(source, factor, out=target)
         return
     # GradScaler's operator checks and multiplies in one native loop, in float32.
-    torch._foreach_copy_(targets, sources)
-    found = torch.zeros(1, dtype=torch.float32, device="cpu")
-    factor = torch.as_tensor(factor, dtype=torch.float32, device="cpu")
+    if targets is not sources:
+        torch._foreach_copy_(targets, sources)
+    found, factor = (targets[0].new_full((), float(n), dtype=torch.float32) for n in (0, factor))
     torch._amp_foreach_non_finite_check_and_unscale_(targets, found, factor)
-    if found_inf is not None and found:
+    if found_inf is not None and found.item():
         found_inf.fill_(1)
 
 
@@ -141,15 +142,20 @@ def _magnitudes_twin(
 ) -> list[Tensor]:
     if factor is not None:
         tensors = [tensor * factor for tensor in tensors]
-    shares = (
-        torch.stack(torch._foreach_norm(tensors, torch.inf)) if MAX else sums_of_squares(tensors)
-    )
-    _raise_flag(found_inf, [shares])
+    if MAX:
+        shares = torch.stack(torch._foreach_norm(tensors, torch.inf))
+    elif batch.joined is None:
+        shares = sums_of_squares(tensors)
+    else:  # this adds one term after another, which float32 would not do accurately
+        squares = tensors[0].double().square()
+        shares = torch.segment_reduce(squares, "sum", lengths=batch.joined).to(tensors[0].dtype)
+    if found_inf is not None and not (shares.is_cpu and isfinite(shares.max().item())):
+        _raise_flag(found_inf, [shares])
     return [shares]
 
 
 _SCALE = ListOp(lambda: _kernels.scale, _scale_twin, writes=[1], one_pass=True)
 _AXPBY = ListOp(lambda: _kernels.axpby, _axpby_twin, writes=[2])
 _CLIP = ListOp(lambda: _kernels.clip, _clip_twin, writes=[0], one_pass=True)
-_SQUARES = ListOp(lambda: _kernels.magnitudes, _magnitudes_twin, reductions=1)
+_SQUARES = ListOp(lambda: _kernels.magnitudes, _magnitudes_twin, reductions=1, joins=True)
 _MAXIMA = ListOp(lambda: _kernels.magnitudes, _magnitudes_twin, reductions=1, combine="amax")

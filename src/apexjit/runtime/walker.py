@@ -67,6 +67,8 @@ class ListOp:
     # The twin makes no temporaries and rounds each result once. So it gains nothing from batches,
     # and on a CPU it gets lists that share a 16-bit dtype as they are.
     one_pass: bool = False
+    # The twin writes nothing, and on a CPU it takes short tensors as in `Batch.joined`.
+    joins: bool = False
 
     def __call__(
         self, lists: Lists, *scalars: object, skip: Tensor | None = None, **constants: object
@@ -172,7 +174,7 @@ class ListOp:
         if skip is not None and skip != 0:
             return
         as_they_are = self.one_pass and batches.need_no_widening(group)
-        cut, shares = batches.cut(group, positions, as_they_are), []
+        cut, shares = batches.cut(group, positions, as_they_are, self.joins), []
         with batches.unseen_by_autograd():
             for batch in cut:
                 views = batches.entries(batch, lists)
