@@ -71,3 +71,14 @@ def test_twins_give_the_same_in_blocks(monkeypatch, name, dtype):
     for got, wanted in zip(unary.value_and_gradient(function, x, grad), whole, strict=False):
         assert (got.dtype, got.stride()) == (wanted.dtype, wanted.stride())
         assert_matches(got, wanted)
+
+
+@pytest.mark.parametrize("name", ["masked", "causal", "table"])
+def test_a_batch_of_gradients_is_not_cut(monkeypatch, name):
+    use_blocks_of(monkeypatch, 20)
+    function, shape = operators(BF16)[name]
+    x = torch.randn(shape, dtype=BF16, requires_grad=True)
+    grads = torch.randn(2, *shape, dtype=BF16)
+    (got,) = torch.autograd.grad(function(x), x, grads, is_grads_batched=True)
+    for dx, grad in zip(got, grads, strict=True):
+        assert_matches(dx, unary.value_and_gradient(function, x, grad)[1])

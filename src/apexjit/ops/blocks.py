@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.compiler import is_compiling
 
 from apexjit.ops.gradients import needs_graph
@@ -21,22 +22,27 @@ _BLOCK_FOR_A_THREAD = 2**18
 def unwatched_on_cpu(x: Tensor, *others: Tensor | None) -> bool:
     """Whether only the results matter, since no graph, trace or transform records the steps."""
     return (
-        x.is_cpu
-        and not (is_compiling() or being_transformed() or needs_graph(x, *others))
-        and has_own_memory(x)
+        not (is_compiling() or being_transformed() or needs_graph(x, *others))
+        and x.is_cpu
+        and all(map(_is_plain, (x, *others)))
     )
+
+
+def _is_plain(tensor: Tensor | None) -> bool:
+    """The gradients of `is_grads_batched` look like any tensor, but hide a dimension."""
+    return tensor is None or (has_own_memory(tensor) and not is_legacy_batchedtensor(tensor))
 
 
 def blocks(x: Tensor, *others: Tensor | None) -> Iterator[Sequence[Any]]:
     """Matching views of whole rows. In all dimensions but the last, `others` broadcast to `x`."""
-    return _cut((x, *others), -x.ndim) if _is_worth_cutting(x, *others) else iter([(x, *others)])
+    return _cut((x, *others), -x.ndim) if is_worth_cutting(x, *others) else iter([(x, *others)])
 
 
 def blockwise(
     function: Callable[..., Tensor], x: Tensor, *others: Tensor | None, out: Tensor | None = None
 ) -> Tensor:
     """A function of rows, with its result copied to `out` or else converted to the dtype of `x`."""
-    if not _is_worth_cutting(x, *others):
+    if not is_worth_cutting(x, *others):
         y = function(x, *others)
         return y.to(dtype=x.dtype) if out is None else out.copy_(y)
     if out is None:
@@ -46,7 +52,7 @@ def blockwise(
     return out
 
 
-def _is_worth_cutting(x: Tensor, *others: Tensor | None) -> bool:
+def is_worth_cutting(x: Tensor, *others: Tensor | None) -> bool:
     return unwatched_on_cpu(x, *others) and x.numel() > _block_size()
 
 

@@ -204,7 +204,9 @@ def _twin_backward(
 ) -> Tensor:
     safe, known, counted = _classify(labels, x.shape[1], padding)
     slopes = grad.where(known, torch.nan).unsqueeze(1)
-    dx = blockwise(partial(_gradient, smoothing), x, safe, slopes).contiguous()
+    gradient = partial(_gradient, smoothing)  # whose only temporaries come from widening
+    dx = blockwise(gradient, x, safe, slopes) if x.itemsize < 4 else gradient(x, safe, slopes)
+    dx = dx.contiguous()
     if not dx.is_cpu:
         return dx.masked_fill_(~counted[:, None], 0)
     # Here finding the rows costs no wait, and a mask costs as much as the softmax.

@@ -4,14 +4,14 @@
 """
 
 import struct
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from apexjit.ops.blocks import blockwise, unwatched_on_cpu
+from apexjit.ops.blocks import blocks, blockwise, is_worth_cutting, unwatched_on_cpu
 from apexjit.ops.dtypes import wide_dtype
 from apexjit.ops.gradients import eager_apply, needs_graph, one_per_input
 from apexjit.ops.tracing import being_transformed, operator
@@ -22,7 +22,8 @@ from apexjit.runtime.replay import replayed
 _kernels = LazyModule("apexjit.kernels.softmax")
 
 MASKED_SCORE = -10000.0
-_SHORT_FILL = 2**13
+(_MASKED_BITS,) = struct.unpack("i", struct.pack("f", MASKED_SCORE))
+_FEW_SCORES = 2**13  # one slow operator beats five quick ones below this
 
 
 def softmax(x: Tensor, mask: Tensor | None, scale: float, causal: bool = False) -> Tensor:
@@ -40,34 +41,43 @@ def twin(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
     """The softmax in torch's own operators, which tracers and transforms can differentiate."""
     _check(x, mask, causal)
     if causal:
-        y = blockwise(partial(_probabilities, scale, -torch.inf), x, _future(x))
-        return y.tril() if being_transformed() else y.tril_()  # even in a row of NaN
+        return _triangular(lambda x: hide_future_(_scaled(x, scale)).softmax(-1), x)
     if mask is None:
-        return blockwise(partial(_probabilities, scale, 0.0), x, None)
+        return blockwise(lambda x: _scaled(x, scale).softmax(-1), x)
     mask = mask.bool()
-    y = blockwise(partial(_probabilities, scale, MASKED_SCORE), x, mask)
+    y = blockwise(lambda x, mask: _hide_(_scaled(x, scale), mask).softmax(-1), x, mask)
     # On a CPU, `all` over bytes takes a twentieth of its time over bools.
     visible = mask.byte().all(-1, keepdim=True).logical_not()
     return y * visible if being_transformed() else y.mul_(visible)
 
 
-def _probabilities(scale: float, hidden_score: float, x: Tensor, mask: Tensor | None) -> Tensor:
-    scores = x * scale if x.itemsize >= 4 else x.float().mul_(scale)
-    return (scores if mask is None else _masked_fill_(scores, mask, hidden_score)).softmax(-1)
+def _scaled(x: Tensor, scale: float) -> Tensor:
+    return x * scale if x.itemsize >= 4 else x.float().mul_(scale)
 
 
-def _masked_fill_(x: Tensor, mask: Tensor, value: float) -> Tensor:
-    """A CPU's `masked_fill_` is not vectorized, so on all but small inputs these steps beat it."""
-    if not unwatched_on_cpu(x) or x.dtype is not torch.float32 or x.numel() < _SHORT_FILL:
-        return x.masked_fill_(mask, value)
+def _hide_(scores: Tensor, mask: Tensor) -> Tensor:
+    if not unwatched_on_cpu(scores) or scores.itemsize != 4 or scores.numel() < _FEW_SCORES:
+        return scores.masked_fill_(mask, MASKED_SCORE)
+    # A CPU's `masked_fill_` is not vectorized. Float arithmetic would let a hidden NaN through.
     hidden = mask.byte().int()
-    (bits,) = struct.unpack("i", struct.pack("f", value))
-    x.view(torch.int32).bitwise_and_(hidden - 1).add_(hidden, alpha=bits)
-    return x
+    scores.view(torch.int32).bitwise_and_(hidden - 1).add_(hidden, alpha=_MASKED_BITS)
+    return scores
 
 
-def _future(x: Tensor) -> Tensor:
-    return torch.ones(x.shape[-2:], dtype=torch.bool, device=x.device).triu_(1)
+def _triangular(function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
+    """As `blockwise`, with zeros above the diagonal, even in a row of NaN.
+
+    A block of queries is given only the keys up to its last query.
+    """
+    if not is_worth_cutting(x, *others):
+        y = function(x, *others).to(dtype=x.dtype)
+        return y.tril() if being_transformed() else y.tril_()
+    y, keys = torch.empty_like(x, memory_format=torch.contiguous_format), 0
+    for block in blocks(y, x, *others):
+        keys = keys % x.shape[-1] + block[0].shape[-2]
+        target, *inputs = (tensor[..., :keys] for tensor in block)
+        target.copy_(function(*inputs))
+    return y.tril_()
 
 
 def hide_future_(scores: Tensor) -> Tensor:
@@ -202,11 +212,13 @@ def backward(grad: Tensor, y: Tensor, scale: float, causal: bool) -> Tensor:
 
 
 def _twin_backward(grad: Tensor, y: Tensor, scale: float, causal: bool) -> Tensor:
-    dx = blockwise(partial(_gradient, scale), y, grad, _future(y) if causal else None)
-    return dx.tril_() if causal else dx
-
-
-def _gradient(scale: float, y: Tensor, grad: Tensor, ignored: Tensor | None) -> Tensor:
     wide = wide_dtype(y)
-    grad = grad.to(wide) if ignored is None else _masked_fill_(grad.to(wide, copy=True), ignored, 0)
-    return torch._softmax_backward_data(grad, y.to(wide), -1, wide).mul_(scale)
+
+    def gradient(y: Tensor, grad: Tensor) -> Tensor:
+        grad = grad.to(dtype=wide, copy=causal)
+        if causal:
+            grad.tril_(y.shape[-1] - y.shape[-2])
+        y = y.to(dtype=wide).contiguous()  # torch 2.4 assumes so on a CPU, without a check
+        return torch._softmax_backward_data(grad, y, -1, wide).mul_(scale)
+
+    return _triangular(gradient, y, grad) if causal else blockwise(gradient, y, grad)
