@@ -52,7 +52,7 @@ def backward(
     if reserved.shape != (sum(map(prod, shapes)),) or reserved.dtype != x.dtype:
         raise RuntimeError("Pass the `reserved` that forward returned for these inputs.")
     hidden = _split(reserved, shapes)[:-1]
-    kept = [output if activation else None for output in (*hidden, y)]
+    kept = [None] * len(hidden) + [y if activation else None]
     wanted = [x.requires_grad] + [True] * (len(tensors) - 1)
     dx, *rest = dense.backward(grad_o, tensors, hidden, kept, activations, wanted)
     return mlp.by_kind(use_bias, [torch.zeros_like(x) if dx is None else dx, *rest])

@@ -56,7 +56,7 @@ def test_many_tiles(backend, dtype):
 
 
 def test_a_total_summed_in_blocks_of_rows(real_device, monkeypatch):
-    monkeypatch.setattr("apexjit.ops.dense._MOST_ELEMENTS_TO_SUM", 100)
+    monkeypatch.setattr("apexjit.ops.dense_layer._MOST_ELEMENTS_TO_SUM", 100)
     assert_accumulates(wgrad_gemm_accum_fp32, *make(real_device, [37], 19, 45, F32))
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from apexjit.ops import dense
+from apexjit.ops import dense, dense_layer
 from support.numerics import BF16, F16, F32, F64, FLOATS, TOLERANCE, assert_matches
 
 ORACLES = {
@@ -88,7 +88,7 @@ def test_two_billion_activations(kernel_device):
 
 
 def test_a_weight_gradient_summed_in_blocks_of_rows(device, monkeypatch):
-    monkeypatch.setattr(dense, "_MOST_ELEMENTS_TO_SUM", 100)
+    monkeypatch.setattr(dense_layer, "_MOST_ELEMENTS_TO_SUM", 100)
     assert_right(make(device, [37], [19, 45, 3]), ["relu", "none"])
 
 

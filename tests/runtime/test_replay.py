@@ -11,8 +11,14 @@ from apexjit.runtime import driver, replay
 class Copy:
     layout = "PPq"
 
-    def launch(self, grid, values):
+    def direct_stream(self):
+        return 0 if driver._staging.log is None else None
+
+    def send(self, stream, grid, values):
         ctypes.memmove(*values)
+
+    def launch(self, grid, values):
+        self.send(0, grid, values)
         if driver._staging.log is not None:
             driver._staging.log.append((self, grid, values))
 
@@ -46,6 +52,34 @@ def test_python_stops_running_once_a_call_has_been_recorded():
     assert all(
         y.equal(x) and absent is None for x, (y, absent) in zip(inputs, results, strict=True)
     )
+    assert len(calls) == 2
+
+
+def test_misaligned_inputs_get_a_recording_of_their_own():
+    clone, calls = counted(lambda x: copy_into(torch.empty_like(x), x))
+    for offset in [0, 1] * 4:
+        x = torch.randn(17)[offset:][:16]
+        assert clone(x)[0].equal(x)
+    assert len(calls) == 4
+
+
+def test_scratch_tensors_do_not_overlap():
+    def swap(x, y):
+        first, second = (copy_into(torch.empty_like(t), t)[0] for t in (x, y))
+        return tuple(copy_into(torch.empty_like(t), t)[0] for t in (second, first))
+
+    function, calls = counted(swap)
+    for _ in range(4):
+        x, y = torch.randn(129), torch.randn(3, 200)
+        assert all(map(torch.equal, function(x, y), (y, x)))
+    assert len(calls) == 2
+
+
+def test_a_recording_includes_that_of_a_function_that_it_calls():
+    inner, _ = counted(lambda x: copy_into(torch.empty_like(x), x))
+    outer, calls = counted(lambda x: copy_into(torch.empty_like(x), inner(x)[0]))
+    for _ in range(4):
+        assert outer(x := torch.randn(8))[0].equal(x)
     assert len(calls) == 2
 
 

@@ -1,7 +1,7 @@
-"""What lies between the matrix products of a dense layer's backward pass.
+"""What lies between the matrix products of dense layers.
 
-One kernel takes the gradient back through the activation and sums it over the rows for the bias,
-so that it crosses the memory bus once.
+In backward, one kernel takes the gradient back through the activation and sums it over the rows for
+the bias, so that it crosses the memory bus once.
 """
 
 import torch
@@ -11,10 +11,34 @@ from torch import Tensor
 
 from apexjit.kernels.columns import sum_columns
 from apexjit.runtime.kernel import ceil_div, kernel, multiprocessors, power_of_two_above
+from apexjit.runtime.memory import read
 
 # Up to this many rows a program takes whole columns, which saves the launch that adds up partials.
 _FEW_ROWS = 2048
 _TILE, _WIDEST, _WARPS, _PROGRAMS_PER_SM = 4096, 256, 8, 3
+
+# GELU in its tanh form is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x**3)).
+_LINEAR = tl.constexpr(1.5957691216057308)
+_CUBIC = tl.constexpr(0.044715 * _LINEAR.value)
+
+
+@triton.jit
+def _gelu_gate(z):
+    return tl.sigmoid(z * (_LINEAR + _CUBIC * (z * z)))
+
+
+@kernel(counters=["rows"])
+def _activate(z_ptr, y_ptr, rows, width, GELU: tl.constexpr, TILE: tl.constexpr):
+    size = tl.cast(rows, tl.int64) * width
+    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    z = read(z_ptr, at, at < size)
+    tl.store(y_ptr + at, z * _gelu_gate(z) if GELU else tl.sigmoid(z), at < size)
+
+
+def activate(z: Tensor, y: Tensor, activation: str) -> None:
+    """Fill `y`, which may be `z`, with GELU or the sigmoid. Both are contiguous matrices."""
+    grid = (ceil_div(z.numel(), _TILE),)
+    _activate(grid, z, y, *z.shape, GELU=activation == "gelu", TILE=_TILE, num_warps=_WARPS)
 
 
 @triton.jit
@@ -23,12 +47,9 @@ def _through_activation(dy, kept, ACTIVATION: tl.constexpr):
         dy = tl.where(kept <= 0, 0.0, dy)
     elif ACTIVATION == "sigmoid":
         dy *= kept * (1 - kept)
-    else:  # GELU in its tanh form is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x**3))
-        LINEAR: tl.constexpr = 1.5957691216057308
-        CUBIC: tl.constexpr = 0.044715 * LINEAR
-        square = kept * kept
-        gate = tl.sigmoid(kept * (LINEAR + CUBIC * square))
-        dy *= gate + gate * (1 - gate) * kept * (LINEAR + 3 * CUBIC * square)
+    else:
+        gate = _gelu_gate(kept)
+        dy *= gate + gate * (1 - gate) * kept * (_LINEAR + 3 * _CUBIC * (kept * kept))
     return dy
 
 

@@ -1,41 +1,40 @@
 """A chain of dense layers, each `activation(x @ weight.T + bias)`. cuBLAS does the products.
 
 `chain` is the differentiable entry point; `forward` and `backward` are the bare passes. All take
-the tensors as one sequence: the input, then each layer's weight and its bias or None. At small
-batches the host is the limit, so the passes make as few calls to torch as they can.
+the tensors as one sequence: the input, then each layer's weight and its bias or None.
 """
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from apexjit.ops import dense_layer
 from apexjit.ops.autocast import autocast, autocast_dtype
+from apexjit.ops.dense_layer import Activation, Means, activate
 from apexjit.ops.gradients import differentiable_backward, eager_apply, needs_graph, one_per_input
 from apexjit.ops.tracing import being_transformed
-from apexjit.runtime import fallback, kernels_forced, use_kernels
-from apexjit.runtime.lazy import LazyModule
+from apexjit.runtime import kernels_forced, use_kernels
 from apexjit.runtime.replay import replayed
 
-_kernels = LazyModule("apexjit.kernels.dense")
-
-Activation = Literal["none", "relu", "sigmoid", "gelu"]  # GELU in its tanh form
 Activations = Sequence[Activation]
 Tensors = Sequence[Any]
 
 LINEAR: Activations = ("none",)
 GELU_THEN_LINEAR: Activations = ("gelu", "none")
+_KEEP_OUTPUT = ("relu", "sigmoid")  # their gradients follow from their outputs
 
 # A lone linear layer gains only a faster sum for its bias's gradient: 16 us against 28 at this
 # size on an H200. Below it, that does not pay for a Python Function.
 _NATIVE_LINEAR_OUTPUTS = 2**24
 
-# cuBLAS 13.0 can lose the last rows from a sum over a matrix of more than 2^31 elements.
-_MOST_ELEMENTS_TO_SUM = 2**30
+# Below this many elements in all layers the host is the limit, so a whole pass calls cuBLAS
+# directly and is replayed. Above it, memory counts for more: a replay frees nothing until its end.
+_DIRECT_ACTIVATIONS = 2**26
 
 
 def chain(tensors: Tensors, activations: Activations) -> Tensor:
@@ -62,19 +61,8 @@ def twin(tensors: Tensors, activations: Activations) -> Tensor:
     """The chain in torch's own differentiable operators."""
     x = tensors[0]
     for weight, bias, activation in zip(tensors[1::2], tensors[2::2], activations, strict=True):
-        x = _activate(F.linear(x, weight, bias), activation)
+        x = activate(F.linear(x, weight, bias), activation)
     return x
-
-
-def _activate(z: Tensor, activation: Activation) -> Tensor:
-    """May overwrite `z`, except for GELU, whose gradient needs it."""
-    if activation == "none":
-        return z
-    if activation == "gelu":
-        return F.gelu(z, approximate="tanh")
-    if is_compiling():  # torch 2.11 drops the gradient of a Function that ends in place
-        return z.relu() if activation == "relu" else z.sigmoid()
-    return z.relu_() if activation == "relu" else z.sigmoid_()
 
 
 class Chain(torch.autograd.Function):
@@ -101,10 +89,8 @@ def forward_and_save(ctx: Any, tensors: Tensors, activations: Activations) -> Te
 
 
 def backward_from_saved(ctx: Any, grad: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
-    saved, activations = ctx.saved_tensors, ctx.activations
-    layers = len(activations)
-    count = 2 * layers + 1
-    tensors, hidden, kept = saved[:count], saved[count:-layers], saved[-layers:]
+    activations = ctx.activations
+    tensors, hidden, kept = _unpack(ctx.saved_tensors, len(activations))
     if not torch.is_grad_enabled() or is_compiling():
         return backward(grad, tensors, hidden, kept, activations, wanted)
     if any(want and not needs_graph(tensor) for tensor, want in zip(tensors, wanted, strict=False)):
@@ -159,14 +145,6 @@ def as_rows(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(prod(x.shape[:-1]), x.shape[-1])
 
 
-def blocks_of_rows(dy: Tensor, x: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Pairs whose products `dy.T @ x` add up to the whole one, and which cuBLAS gets right."""
-    if dy.numel() <= _MOST_ELEMENTS_TO_SUM and x.numel() <= _MOST_ELEMENTS_TO_SUM:
-        return [(dy, x)]
-    rows = max(1, _MOST_ELEMENTS_TO_SUM // max(dy.shape[1], x.shape[1]))
-    return list(zip(dy.split(rows), x.split(rows), strict=True))
-
-
 def shaped_like(rows: Tensor, x: Tensor) -> Tensor:
     """Undoes `as_rows`. A Function that returned a true view could not be changed in place."""
     return (
@@ -179,46 +157,45 @@ def forward(
     activations: Activations,
     keep: bool = True,
     buffers: Sequence[Tensor | None] | None = None,
-) -> tuple[Tensor, list[Tensor], list[Any]]:
+) -> tuple[Tensor, Tensors, Tensors]:
     """The output, and with `keep` what backward needs: `hidden` and `kept`.
 
     `hidden` has the outputs of all layers but the last, as matrices. `kept` has, for each layer,
-    what its activation's gradient is computed from: GELU's input, the others' output, or None.
+    what else its activation's gradient needs: GELU's input, the chain's output, or None.
     Each layer's product goes into its entry of `buffers`, if it has one.
     """
     x = tensors[0]
     if autocast_dtype(x) is not None:
         with torch.autocast(x.device.type, enabled=False):
             return forward(tensors, activations, keep, buffers)
+    means, layers = dense_layer.means_for(x), len(activations)
+    run = _replayed_forward if means.cublas and not buffers else _forward
+    results = run(*tensors, tuple(activations), keep, means, buffers)
+    y, hidden, kept = shaped_like(results[0], x), results[1:layers], results[layers:]
+    if keep and activations[-1] in _KEEP_OUTPUT:
+        kept = *kept[:-1], y  # itself, so that autograd notices if the caller changes it in place
+    return y, hidden, kept
+
+
+def _forward(*arguments: Any) -> tuple[Any, ...]:
+    *tensors, activations, keep, means, buffers = arguments
     check(tensors)
-    y, outputs, kept, eager = as_rows(x), [], [], not is_compiling()
+    y, outputs, kept, means = as_rows(tensors[0]), [], [], _limited(means, tensors)
     for layer, activation in enumerate(activations):
-        weight, bias = tensors[2 * layer + 1].t(), tensors[2 * layer + 2]
+        weight, bias = tensors[2 * layer + 1], tensors[2 * layer + 2]
         out = buffers[layer] if buffers else None
-        # cuBLASLt can activate as it writes, but torch forgets to if there is nothing to multiply.
-        epilogue = eager and bias is not None and weight.numel()
-        if epilogue and activation == "relu":
-            z = y = torch._addmm_activation(bias, y, weight, out=out)
-        elif epilogue and activation == "gelu" and not keep and y.is_cuda and y.itemsize == 2:
-            z = y = torch._addmm_activation(bias, y, weight, use_gelu=True, out=out)
-        elif bias is None:
-            y = _activate(z := torch.mm(y, weight, out=out), activation)
-        else:
-            y = _activate(z := torch.addmm(bias, y, weight, out=out), activation)
+        y, gelu_input = dense_layer.forward(y, weight, bias, activation, keep, means, out)
         if keep:
             outputs.append(y)
-            kept.append(None if activation == "none" else z if activation == "gelu" else y)
-    result = shaped_like(y, x)
-    if keep and kept[-1] is y:  # so that autograd notices if the caller changes it in place
-        kept[-1] = result
-    return result, outputs[:-1], kept
+            kept.append(gelu_input)
+    return y, *outputs[:-1], *kept
 
 
 def backward(
     grad: Tensor,
     tensors: Tensors,
-    hidden: Sequence[Tensor],
-    kept: Sequence[Tensor | None],
+    hidden: Tensors,
+    kept: Tensors,
     activations: Activations,
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
@@ -227,53 +204,49 @@ def backward(
     if autocast_dtype(x) is not None:
         with torch.autocast(x.device.type, enabled=False):
             return backward(grad, tensors, hidden, kept, activations, wanted)
+    means = dense_layer.means_for(grad)
+    run, grad = (_replayed_backward, grad.contiguous()) if means.cublas else (_backward, grad)
+    dx, *rest = run(grad, *tensors, *hidden, *kept, tuple(activations), tuple(wanted), means)
+    return [None if dx is None else shaped_like(dx, x), *rest]
+
+
+def _backward(grad: Tensor, *arguments: Any) -> tuple[Any, ...]:
+    *saved, activations, wanted, means = arguments
+    tensors, hidden, kept = _unpack(saved, len(activations))
     gradients: list[Tensor | None] = [None] * len(tensors)
-    fused = not is_compiling() and use_kernels(grad) and not being_transformed()
-    before_activation = _fused_before_activation if fused else _before_activation
     dy, first, last = as_rows(grad), wanted.index(True), len(activations) - 1
+    means = _limited(means, tensors)
     for layer in range(last, -1, -1):
-        at = 2 * layer + 1
-        dz, gradients[at + 1] = before_activation(
-            dy, kept[layer], activations[layer], wanted[at + 1], layer < last
+        at, activation = 2 * layer + 1, activations[layer]
+        own = hidden[layer] if layer < last and activation in _KEEP_OUTPUT else kept[layer]
+        dz, gradients[at + 1] = dense_layer.before_activation(
+            dy,
+            None if own is None else as_rows(own),
+            activation,
+            wanted[at + 1],
+            layer < last,
+            means,
         )
         if wanted[at]:
-            gradients[at] = _weight_gradient(dz, hidden[layer - 1] if layer else as_rows(x))
+            x = hidden[layer - 1] if layer else as_rows(tensors[0])
+            gradients[at] = dense_layer.weight_gradient(dz, x, means)
         if first >= at:
-            return gradients
-        dy = torch.mm(dz, tensors[at])
-    gradients[0] = shaped_like(dy, x)
-    return gradients
+            return tuple(gradients)
+        dy = dense_layer.input_gradient(dz, tensors[at], means)
+    return dy, *gradients[1:]
 
 
-def _weight_gradient(dz: Tensor, x: Tensor) -> Tensor:
-    products = [torch.mm(block.t(), inputs) for block, inputs in blocks_of_rows(dz, x)]
-    return products[0] if len(products) == 1 else torch.stack(products).sum(0)
+_replayed_forward, _replayed_backward = replayed(_forward), replayed(_backward)
 
 
-def _before_activation(
-    dy: Tensor, kept: Tensor | None, activation: Activation, has_bias: bool, may_overwrite: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The gradients of the activation's input and, with `has_bias`, of the bias."""
-    if kept is not None:
-        kept = as_rows(kept)
-    if activation == "relu":
-        dy = torch.ops.aten.threshold_backward(dy, kept, 0)
-    elif activation == "sigmoid":
-        dy = torch.ops.aten.sigmoid_backward(dy, kept)
-    elif activation == "gelu":
-        dy = torch.ops.aten.gelu_backward(dy, kept, approximate="tanh")
-    return dy, dy.sum(0) if has_bias else None
+def _limited(means: Means, tensors: Tensors) -> Means:
+    if not means.cublas:
+        return means
+    width = tensors[0].shape[-1] + sum(weight.shape[0] for weight in tensors[1::2])
+    return means._replace(cublas=prod(tensors[0].shape[:-1]) * width < _DIRECT_ACTIVATIONS)
 
 
-@replayed
-def _fused_before_activation(
-    dy: Tensor, kept: Tensor | None, activation: Activation, has_bias: bool, may_overwrite: bool
-) -> tuple[Tensor, Tensor | None]:
-    if kept is not None or has_bias:
-        dy, kept = dy.contiguous(), None if kept is None else kept.contiguous()
-        dz = dy if may_overwrite or kept is None else torch.empty_like(dy)
-        dbias = dy.new_empty(dy.shape[1]) if has_bias else None
-        with fallback:
-            _kernels.backward(dy, kept, dz, dbias, activation)
-            return dz, dbias
-    return _before_activation(dy, kept, activation, has_bias, may_overwrite)
+def _unpack(saved: Tensors, layers: int) -> tuple[Tensors, Tensors, Tensors]:
+    """`tensors`, `hidden` and `kept`, from one sequence."""
+    count = 2 * layers + 1
+    return saved[:count], saved[count:-layers], saved[-layers:]

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from apexjit.ops import dense
+from apexjit.ops.dense_layer import Activation
 
 T = TypeVar("T")
 
-ACTIVATIONS: tuple[dense.Activation, ...] = ("none", "relu", "sigmoid")
+ACTIVATIONS: tuple[Activation, ...] = ("none", "relu", "sigmoid")
 
 
 def as_chain(
@@ -28,9 +29,10 @@ def as_chain(
 def by_layer(bias: int, items: Sequence[Any]) -> list[Any]:
     """From Apex's order to that of `dense`, with None for absent biases."""
     layers = len(items) // 2 if bias else len(items) - 1
-    ordered = [items[0]]
-    for layer in range(1, layers + 1):
-        ordered += [items[layer], items[layers + layer] if bias else None]
+    ordered = [items[0]] + [None] * (2 * layers)
+    ordered[1::2] = items[1 : layers + 1]
+    if bias:
+        ordered[2::2] = items[layers + 1 :]
     return ordered
 
 

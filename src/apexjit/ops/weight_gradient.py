@@ -5,7 +5,8 @@ from math import prod
 import torch
 from torch import Tensor
 
-from apexjit.ops.dense import as_rows, blocks_of_rows
+from apexjit.ops.dense import as_rows
+from apexjit.ops.dense_layer import blocks_of_rows
 from apexjit.ops.tracing import operator
 from apexjit.runtime import fallback, kernels_forced, use_kernels
 from apexjit.runtime.lazy import LazyModule

@@ -178,6 +178,7 @@ _RULES: dict[str, Rule] = {
     "apexjit::cross_entropy_backward": partial(_result_like, 1),
     "apexjit::norm_forward": partial(_norm, 6),
     "apexjit::norm_backward": partial(_norm, 10),
+    "apexjit::activation": partial(_result_like, 0),
     "apexjit::activation_backward": _activation_backward,
     # Of the table, these touch only the rows that are indexed.
     "apexjit::index_mul_forward": lambda args: Cost(args[1].numel, 3 * _written(args[1])),

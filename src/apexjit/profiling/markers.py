@@ -19,7 +19,7 @@ from torch.profiler import record_function
 from apexjit.ops import (
     channel_norm,
     cross_entropy,
-    dense,
+    dense_layer,
     focal_loss,
     index_mul,
     larc,
@@ -53,7 +53,8 @@ OPERATORS = {
     "channel_norm_backward": (channel_norm, "backward"),
     "index_mul_forward": (index_mul, "forward"),
     "index_mul_backward": (index_mul, "backward"),
-    "activation_backward": (dense, "_fused_before_activation"),
+    "activation_backward": (dense_layer, "_fused_before_activation"),
+    "activation": (dense_layer, "_fused_activation"),
     "rope": (rope, "forward"),
 }
 # Each one's name and the lists that it writes without reading; None if that depends on the values.
@@ -92,6 +93,7 @@ def mark_everything() -> ExitStack:
     for name, (module, attribute) in OPERATORS.items():
         undo.callback(_patch(module, attribute, _inside(partial(_operator, f"apexjit::{name}"))))
     undo.callback(_patch(ListOp, "_run", _inside(_list_operator)))
+    undo.callback(_patch(dense_layer, "means_for", _through_torch))
     # Wrapping `Module.__call__` instead would give Dynamo one frame to compile for all modules.
     if _enter_module not in modules._global_forward_pre_hooks.values():
         undo.enter_context(modules.register_module_forward_pre_hook(_enter_module))
@@ -148,6 +150,16 @@ def _inside(mark: Function) -> Callable[[Function], Function]:
         return call
 
     return wrap
+
+
+def _through_torch(means_for: Function) -> Function:
+    """While profiling, have torch call cuBLAS, so that each product is recorded with its shapes."""
+
+    def means(x: Tensor) -> dense_layer.Means:
+        usual = means_for(x)
+        return usual._replace(cublas=False) if usual.cublas and _profiler_enabled() else usual
+
+    return means
 
 
 def _operator(name: str, /, *args: object, **kwargs: object) -> Any:

@@ -56,7 +56,8 @@ def _primary_context(device: int) -> c_void_p:
 
 
 @contextmanager
-def _current(device: int) -> Iterator[None]:
+def on_device(device: int) -> Iterator[None]:
+    """Make the device's context current on this thread, for a block."""
     _call("cuCtxPushCurrent_v2", _primary_context(device))
     try:
         yield
@@ -65,7 +66,7 @@ def _current(device: int) -> Iterator[None]:
 
 
 @contextmanager
-def _relaxed_capture() -> Iterator[None]:
+def relaxed_capture() -> Iterator[None]:
     """Allow this thread the calls that would otherwise abort a CUDA graph capture."""
     mode = c_int(_CAPTURE_MODE_RELAXED)
     _call("cuThreadExchangeStreamCaptureMode", byref(mode))
@@ -94,7 +95,7 @@ def is_capturing(stream: int) -> bool:
 def _private_stream(device: int) -> torch.cuda.Stream:
     """A stream that is never captured. Those of torch's pool are shared, so any of them may be."""
     stream = c_void_p()
-    with _current(device):
+    with on_device(device):
         _call("cuStreamCreate", byref(stream), _STREAM_NON_BLOCKING)
     return torch.cuda.ExternalStream(stream.value, device)
 
@@ -102,7 +103,7 @@ def _private_stream(device: int) -> torch.cuda.Stream:
 @contextmanager
 def aside(device: int) -> Iterator[None]:
     """Run a block's GPU work at once and wait for it, apart from the user's streams and graphs."""
-    with _relaxed_capture():
+    with relaxed_capture():
         stream = _private_stream(device)
         with torch.cuda.stream(stream):
             yield
@@ -120,11 +121,13 @@ class _Staging(threading.local):
             *(_PARAM_BUFFER_SIZE, start + _SIZE_OFFSET),
             _PARAM_END,
         )
-        self.parts = buffer, extra, (c_void_p * 1)()
+        self.parts = buffer, extra
+        self.context = (c_void_p * 1)()
         self.log: list[Launch] | None = None
 
 
-Launch = tuple["Function", Sequence[int], Sequence[Any]]
+Grid = tuple[int, int, int]
+Launch = tuple["Launchable", Grid, Sequence[Any]]
 
 _staging = _Staging()
 
@@ -138,52 +141,68 @@ def recording() -> Iterator[list[Launch]]:
         yield log
     finally:
         _staging.log = outer
+        if outer is not None:
+            outer += log
 
 
-class Function:
-    """A kernel loaded on one device. `layout` gives its arguments as `struct` format codes."""
+class Launchable:
+    """Work for one device. `layout` gives its arguments as `struct` format codes."""
+
+    def __init__(self, device: int, layout: str) -> None:
+        self.layout = layout
+        self._device, self._context = device, _primary_context(device).value
+        self._get_context = _library().cuCtxGetCurrent
+
+    def send(self, stream: int, grid: Grid, values: Sequence[Any]) -> None:
+        """Queue the work. The device's context is current."""
+        raise NotImplementedError
+
+    def launch(self, grid: Sequence[int], values: Sequence[Any]) -> None:
+        """Queue the work on torch's current stream for its device."""
+        full: Any = (*grid, 1, 1)[:3]
+        if (stream := self.direct_stream()) is not None:
+            self.send(stream, full, values)
+            return
+        # A new thread, such as autograd's, has no context until torch happens to need one.
+        if _staging.context[0] is None and torch.cuda.current_device() == self._device:
+            _call("cuCtxSetCurrent", _primary_context(self._device))
+        with on_device(self._device):
+            self.send(torch._C._cuda_getCurrentRawStream(self._device), full, values)
+        if _staging.log is not None:
+            _staging.log.append((self, full, values))
+
+    def direct_stream(self) -> int | None:
+        """The stream for `send`, unless another context is current or a recording is under way."""
+        self._get_context(context := _staging.context)
+        if context[0] == self._context and _staging.log is None:
+            return torch._C._cuda_getCurrentRawStream(self._device)
+        return None
+
+
+class Function(Launchable):
+    """A loaded kernel."""
 
     def __init__(
         self, device: int, cubin: bytes, name: str, threads: int, shared_bytes: int, layout: str
     ) -> None:
+        super().__init__(device, layout)
         module, self._handle = c_void_p(), c_void_p()
-        with _current(device), _relaxed_capture():
+        with on_device(device), relaxed_capture():
             _call("cuModuleLoadData", byref(module), cubin)
             _call("cuModuleGetFunction", byref(self._handle), module, name.encode())
             if shared_bytes > _STATIC_SHARED_LIMIT:
                 attribute = _MAX_DYNAMIC_SHARED_SIZE_BYTES
                 _call("cuFuncSetAttribute", self._handle, attribute, shared_bytes)
-        self.layout = layout
-        self._device, self._context = device, _primary_context(device).value
         self._threads, self._shared_bytes = threads, shared_bytes
         self._pack = struct.Struct(f"{_CONFIG}N{layout}").pack_into
         self._argument_bytes = struct.calcsize(layout)
-        self._get_context = _library().cuCtxGetCurrent
         self._launch = _library().cuLaunchKernelEx
 
-    def launch(self, grid: Sequence[int], values: Sequence[float]) -> None:
-        """Queue the kernel on torch's current stream for its device."""
-        buffer, extra, context = _staging.parts
-        x, y, z = grid if len(grid) == 3 else (*grid, 1, 1)[:3]
-        stream = torch._C._cuda_getCurrentRawStream(self._device)
+    def send(self, stream: int, grid: Grid, values: Sequence[Any]) -> None:
+        buffer, extra = _staging.parts
         self._pack(
-            buffer, 0, x, y, z, self._threads, 1, 1, self._shared_bytes, stream,
+            buffer, 0, *grid, self._threads, 1, 1, self._shared_bytes, stream,
             self._argument_bytes, *values,
         )  # fmt: skip
-        self._get_context(context)
-        if context[0] == self._context or self._adopt_thread(context[0]):
-            status = self._launch(buffer, self._handle, None, extra)
-        else:
-            with _current(self._device):
-                status = self._launch(buffer, self._handle, None, extra)
-        if status:
+        if status := self._launch(buffer, self._handle, None, extra):
             raise RuntimeError(_describe("cuLaunchKernelEx", status))
-        if _staging.log is not None:
-            _staging.log.append((self, (x, y, z), values))
-
-    def _adopt_thread(self, context: int | None) -> bool:
-        """A new thread, such as autograd's, has no context until torch happens to need one."""
-        if context is not None or torch.cuda.current_device() != self._device:
-            return False
-        _call("cuCtxSetCurrent", _primary_context(self._device))
-        return True

@@ -6,6 +6,7 @@ the launches do, and give the same answer on every training step.
 
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
+from itertools import accumulate
 from math import gcd
 from operator import itemgetter
 from typing import Any, TypeVar, cast
@@ -16,16 +17,20 @@ from torch.overrides import TorchFunctionMode
 
 from apexjit.runtime import driver
 
-F = TypeVar("F", bound=Callable[..., tuple[Tensor | None, ...]])
+Results = tuple[Tensor | None, ...]
+F = TypeVar("F", bound=Callable[..., Results])
 
 _guards: Any = torch._C._dynamo.guards  # native helpers that Inductor's generated code relies on
+_address = Tensor.data_ptr
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
-_VIEWS = {"contiguous", "detach", "flatten", "reshape", "to", "view"}
+_VIEWS = {"contiguous", "detach", "flatten", "reshape", "t", "to", "view"}
 _QUESTIONS = {
     *("__get__", "__len__", "_is_zerotensor", "data_ptr", "dim", "element_size", "get_device"),
-    *("is_contiguous", "is_floating_point", "numel", "size", "stride"),
+    *("is_contiguous", "is_floating_point", "is_neg", "numel", "size", "stride"),
+    "untyped_storage",
 }
+_GRAIN = 512  # bytes, as in torch's allocator
 _MAX_SIGNATURES = 256
 _MAX_SCRIPTS_FOR_A_SIGNATURE = 8
 
@@ -67,37 +72,53 @@ class _Script:
         results: Sequence[Tensor | None],
     ) -> None:
         self._device = inputs[0].get_device()
-        self._allocations = [
-            partial(_guards._empty_strided_cuda, tuple(t.shape), t.stride(), t.dtype)
-            for t in allocated
-        ]
-        tensors = [*inputs, *allocated]
-        addresses = [tensor.data_ptr() for tensor in tensors]
+        returned = set(map(id, results))
+        outputs = [tensor for tensor in allocated if id(tensor) in returned]
+        scratch = [tensor for tensor in allocated if id(tensor) not in returned]
+        self._allocations = [_allocation(t.shape, t.stride(), t.dtype) for t in outputs]
+        # All scratch tensors share one allocation, which comes last.
+        rooms = (-(-t.untyped_storage().nbytes() // _GRAIN) * _GRAIN for t in scratch)
+        *self._offsets, size = accumulate(rooms, initial=0)
+        self._scratch = _allocation([size], [1], torch.uint8) if scratch else None
+
+        addresses = [tensor.data_ptr() for tensor in (*inputs, *outputs, *scratch)]
         slots = {address: i for i, address in enumerate(addresses) if addresses.count(address) == 1}
-        numbers: list[float] = []
+        self._numbers: list[float] = []
         self._launches = []
-        for function, grid, values in launches:
+        for work, grid, values in launches:
             picks = []
-            for value, code in zip(values, function.layout, strict=False):
-                picks.append(slots[value] if code == "P" else len(tensors) + len(numbers))
-                numbers += [] if code == "P" else [value]
-            self._launches.append((function.launch, grid, _picker(picks)))
-        self._numbers = tuple(numbers)
-        places = {id(item): i for i, item in enumerate([*tensors, None])}
+            for value, code in zip(values, work.layout, strict=False):
+                if code == "P" and value:
+                    picks.append(slots[value])
+                else:
+                    picks.append(len(addresses) + len(self._numbers))
+                    self._numbers.append(value)
+            self._launches.append((work.send, grid, _picker(picks)))
+        self._stream = launches[0][0].direct_stream
+        places = {id(item): i for i, item in enumerate([None, *inputs, *outputs])}
         self._results = _picker([places[id(result)] for result in results])
 
-    def run(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor | None, ...] | None:
-        """The results, or None where the recording does not apply."""
-        if torch._C._cuda_getDevice() != self._device:
+    def run(self, inputs: Sequence[Tensor], addresses: list[Any]) -> Results | None:
+        """The results, or None where the recording does not apply. Extends `addresses`."""
+        if torch._C._cuda_getDevice() != self._device or (stream := self._stream()) is None:
             return None
-        tensors = (*inputs, *[allocate() for allocate in self._allocations])
-        addresses = tuple(map(Tensor.data_ptr, tensors))
-        if gcd(*addresses) & 15:
-            return None
-        values = addresses + self._numbers
-        for launch, grid, pick in self._launches:
-            launch(grid, pick(values))
-        return self._results((*tensors, None))
+        tensors = [None, *inputs]
+        for allocate in self._allocations:
+            tensors.append(output := allocate())
+            addresses.append(output.data_ptr())
+        if self._scratch:
+            scratch = self._scratch()
+            addresses += map(scratch.data_ptr().__add__, self._offsets)
+        addresses += self._numbers
+        for send, grid, pick in self._launches:
+            send(stream, grid, pick(addresses))
+        return self._results(tensors)
+
+
+def _allocation(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> Callable[[], Tensor]:
+    return partial(_guards._empty_strided_cuda, tuple(shape), tuple(strides), dtype)
 
 
 def _record(
@@ -132,7 +153,10 @@ def replayed(function: F) -> F:
             others = [i for i in range(len(kinds)) if i not in tensors]
             pickers[kinds] = _picker(tensors), _picker(others)
         pick_tensors, pick_others = pickers[kinds]
-        inputs, signature = pick_tensors(args), (kinds, args[0].shape, pick_others(args))
+        inputs = pick_tensors(args)
+        addresses = list(map(_address, inputs))
+        misaligned = gcd(*addresses) & 15 and tuple(address & 15 for address in addresses)
+        signature = kinds, args[0].shape, pick_others(args), misaligned
         known = scripts.get(signature)
         if known is None:  # recording is slow, so wait and see whether this call comes again
             if len(scripts) >= _MAX_SIGNATURES:
@@ -141,7 +165,7 @@ def replayed(function: F) -> F:
             return function(*args)
         for fits, script in known:
             if fits(*inputs):
-                return (script and script.run(inputs)) or function(*args)
+                return (script and script.run(inputs, addresses)) or function(*args)
         if len(known) >= _MAX_SCRIPTS_FOR_A_SIGNATURE:
             return function(*args)
         guard = _guards.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
