@@ -7,8 +7,9 @@ import amp_C
 from apexjit.ops.lists import Scalar
 from apexjit.ops.optimizers.sgd import sgd
 from apexjit.ops.optimizers.updates import Decay
+from apexjit.ops.sharing import gradients
 from apexjit.optim.base import Closure, FusedOptimizer, Scaling
-from apexjit.optim.cohort import Cohort, gradients
+from apexjit.optim.cohort import Cohort
 from apexjit.optim.options import clip_limit
 
 

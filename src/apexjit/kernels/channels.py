@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from apexjit.runtime.kernel import ceil_div, kernel, multiprocessors, power_of_two_above
-from apexjit.runtime.memory import read
+from apexjit.runtime.memory import from_the_end, read
 
 _SWEEP_COUNTERS = ["outer", "blocks", "splits"]
 
@@ -184,8 +184,7 @@ def _apply(
     ACTIVATION: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr, WIDE: tl.constexpr,
     ODD: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    sample, split, channel = _share(program, channels, splits, CHANNELS, WIDE)
+    sample, split, channel = _share(from_the_end(), channels, splits, CHANNELS, WIDE)
     mean, _, gain, shift = _factors(
         statistics_ptr, weight_ptr, bias_ptr, sample, channel, channels, groups
     )
@@ -288,8 +287,7 @@ def _input_gradient(
     ACTIVATION: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr, WIDE: tl.constexpr,
     ODD: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    sample, split, channel = _share(program, channels, splits, CHANNELS, WIDE)
+    sample, split, channel = _share(from_the_end(), channels, splits, CHANNELS, WIDE)
     mean, invstd, gain, shift = _factors(
         statistics_ptr, weight_ptr, bias_ptr, sample, channel, channels, groups
     )

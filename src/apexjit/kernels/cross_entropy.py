@@ -12,6 +12,7 @@ from torch import Tensor
 
 from apexjit.kernels.softmax import accumulate, exp
 from apexjit.runtime.kernel import ceil_div, kernel, power_of_two_above
+from apexjit.runtime.memory import from_the_end
 
 
 @triton.jit
@@ -95,7 +96,7 @@ def _backward(
     rows, classes, tiles, dloss_stride, padding, smoothing,
     ALIGN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    block, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    block, tile = from_the_end() // tiles, from_the_end() % tiles
     row = block.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     label, known, counted = _labels(labels_ptr, row, rows, classes, padding)
     dloss = tl.load(dloss_ptr + row * dloss_stride, row < rows).to(tl.float32)

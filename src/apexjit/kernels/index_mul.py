@@ -18,6 +18,10 @@ from apexjit.runtime.memory import read
 
 _WIDEST, _FORWARD_BYTES, _BACKWARD_BYTES, _PROGRAMS_PER_SM, _SHORTEST_RUN = 256, 8192, 2048, 16, 8
 
+# Up to about this many rows, comparing every pair takes the GPU less time than torch's sort takes
+# the host.
+_MOST_ROWS_TO_COUNT = 20_000
+
 # Triton drops assertions without this option, which its older interpreters refuse.
 _KEEP_ASSERTS = {} if os.environ.get("TRITON_INTERPRET") == "1" else {"debug": True}
 
@@ -51,6 +55,37 @@ def _sort_keys(index_ptr, keys_ptr, rows, entries, ROWS: tl.constexpr):
     """A key is its index plus one, unsigned. Only equal keys need to sort together."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     tl.store(keys_ptr + row, _read_index(index_ptr, row, rows, entries) + 1, row < rows)
+
+
+@triton.jit
+def _rank(key, row, rows):
+    """One number that orders by key and then by row. Below 2^15 rows, a short key needs 32 bits."""
+    if key.dtype == tl.int16:
+        return tl.where(row < rows, key.to(tl.int32) * rows + row, 2**30)
+    else:
+        return tl.where(row < rows, key.to(tl.int64) * rows + row, 2**62)
+
+
+@kernel(counters=["rows"])
+def _sort_by_counting(
+    keys_ptr, sorted_ptr, order_ptr, rows, ROWS: tl.constexpr, OTHERS: tl.constexpr
+):
+    """A row's place is the number of rows that sort before it."""
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    key = tl.load(keys_ptr + row, row < rows)
+    rank, before = _rank(key, row, rows), tl.zeros([ROWS, OTHERS], tl.int32)
+    for start in range(0, rows, OTHERS):
+        other = start + tl.arange(0, OTHERS)[None, :]
+        before += (_rank(tl.load(keys_ptr + other, other < rows), other, rows) < rank).to(tl.int32)
+    place = tl.sum(before, 1)[:, None]
+    tl.store(sorted_ptr + place, key, row < rows)
+    tl.store(order_ptr + place, row, row < rows)
+
+
+@kernel(counters=["rows"])
+def _zero(matrix_ptr, rows, width, TILE: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    tl.store(matrix_ptr + at, 0.0, at < tl.cast(rows, tl.int64) * width)
 
 
 @triton.jit
@@ -130,16 +165,27 @@ def forward(table: Tensor, factor: Tensor, index: Tensor, y: Tensor) -> None:
     )  # fmt: skip
 
 
-def backward(
-    dy: Tensor, table: Tensor, factor: Tensor, index: Tensor, dtable: Tensor, dfactor: Tensor | None
-) -> None:
-    """Fill `dtable`, which arrives zeroed, and `dfactor` if it is given. Otherwise as `forward`."""
-    (rows, width), entries = dy.shape, len(table)
+def _sorted(index: Tensor, entries: int) -> tuple[Tensor, Tensor]:
+    """The keys in order, and the row of each."""
+    rows = len(index)
     # A radix sort makes a pass for each byte of the keys.
     narrow = torch.int16 if entries < 2**16 else torch.int32 if entries < 2**31 else torch.int64
     keys = index.new_empty(rows, dtype=narrow)
     _sort_keys((ceil_div(rows, 1024),), index, keys, rows, entries, ROWS=1024, **_KEEP_ASSERTS)
-    keys, order = keys.sort(stable=True)
+    if rows > _MOST_ROWS_TO_COUNT:
+        return keys.sort(stable=True)
+    results = torch.empty_like(keys), keys.new_empty(rows, dtype=torch.int64)
+    _sort_by_counting((ceil_div(rows, 16),), keys, *results, rows, ROWS=16, OTHERS=256)
+    return results
+
+
+def backward(
+    dy: Tensor, table: Tensor, factor: Tensor, index: Tensor, dtable: Tensor, dfactor: Tensor | None
+) -> None:
+    """Fill `dtable`, and `dfactor` if it is given. Otherwise as `forward`."""
+    (rows, width), entries = dy.shape, len(table)
+    _zero((ceil_div(dtable.numel(), 4096),), dtable, entries, width, TILE=4096)
+    keys, order = _sorted(index, entries)
 
     block, cols, strips = _tile(dy, _BACKWARD_BYTES)
     resident = max(1, multiprocessors(dy.device) * _PROGRAMS_PER_SM // strips)

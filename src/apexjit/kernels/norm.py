@@ -160,7 +160,8 @@ def _backward(
 
     first, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(rows, ROWS)
     for block in tl.range(first, blocks, tl.num_programs(0), num_stages=STAGES):
-        row = block * ROWS + tl.arange(0, ROWS)[:, None]
+        # From the end, where the kernel before has left rows in the L2 cache.
+        row = (blocks - 1 - block) * ROWS + tl.arange(0, ROWS)[:, None]
         mean = 0.0 if mean_ptr is None else read(mean_ptr, row, row < rows)
         invvar = read(invvar_ptr, row, row < rows)
         gain = held if HOLD_GAIN else _gain(weight_ptr, col, width)

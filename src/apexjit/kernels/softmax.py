@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from apexjit.runtime.kernel import ceil_div, kernel, power_of_two_above
+from apexjit.runtime.memory import from_the_end
 
 _MOST_WARPS = 16
 
@@ -107,7 +108,7 @@ def _backward(
     dy_ptr, y_ptr, dx_ptr, rows, width, scale,
     CAUSAL: tl.constexpr, TILED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    row = tl.program_id(0).to(rows.dtype) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = from_the_end().to(rows.dtype) * ROWS + tl.arange(0, ROWS)[:, None]
     extent = _extent(row, rows, width, CAUSAL)
     diagonal = row % width if CAUSAL else None
     first = row.to(tl.int64) * width

@@ -226,6 +226,8 @@ class ChannelNorm(torch.autograd.Function):
         x, residual, statistics, weight, bias = ctx.saved_tensors
         saved = x, residual, statistics, weight, bias
         norm, process_group, only_added, kernels = ctx.settings
+        if kernels:  # here, since a copy would keep the passes from being replayed
+            grad = channels.laid_out_as(x, grad)
         if torch.is_grad_enabled() and not is_compiling():
             dx, dresidual, dweight, dbias = _backward_with_graph(grad, *saved, norm, process_group)
         elif process_group is None:

@@ -12,26 +12,20 @@ from torch.compiler import is_compiling
 
 from apexjit.ops.gradients import eager_apply, needs_graph
 from apexjit.ops.tracing import being_transformed
-from apexjit.runtime import fallback, kernels_forced, use_kernels
+from apexjit.runtime import fallback, use_kernels
 from apexjit.runtime.lazy import LazyModule
+from apexjit.runtime.replay import replayed
 
 _kernels = LazyModule("apexjit.kernels.index_mul")
 
-# Below this size the host is the limit, and torch's indexing costs it less than a Python Function.
-_NATIVE_ELEMENTS = 2**21
-
 
 def multiply(table: Tensor, factor: Tensor, index: Tensor) -> Tensor:
-    if is_compiling() or being_transformed() or _is_small(table, factor) or not use_kernels(factor):
+    if is_compiling() or being_transformed() or not use_kernels(factor):
         check(table, factor, index)
         return (_gather(_widened(table), index) * factor).to(factor.dtype)
     if needs_graph(table, factor):
         return _apply_product(table, factor, index)
     return forward(table, factor, index)
-
-
-def _is_small(table: Tensor, factor: Tensor) -> bool:
-    return table.numel() + factor.numel() < _NATIVE_ELEMENTS and not kernels_forced()
 
 
 class Product(torch.autograd.Function):
@@ -106,31 +100,47 @@ def _takes_kernels(factor: Tensor) -> bool:
 
 
 def forward(table: Tensor, factor: Tensor, index: Tensor) -> Tensor:
-    check(table, factor, index)
-    index = index.to(table.device)
     if _takes_kernels(factor):
-        factor = factor.contiguous()
-        y = torch.empty_like(factor)
         with fallback:
-            _kernels.forward(table.contiguous(), factor, index.contiguous(), y)
-            return y
-    return _gather(table, index) * factor
+            return _launch_forward(factor, table, index)[0]
+    check(table, factor, index)
+    return _gather(table, index.to(table.device)) * factor
+
+
+@replayed
+def _launch_forward(factor: Tensor, table: Tensor, index: Tensor) -> tuple[Tensor]:
+    check(table, factor, index)
+    y = factor.new_empty(factor.shape)
+    _kernels.forward(*map(Tensor.contiguous, (table, factor, index.to(table.device))), y)
+    return (y,)
+
+
+@replayed
+def _launch_backward(
+    grad: Tensor, table: Tensor, factor: Tensor, index: Tensor, wants_factor: bool
+) -> tuple[Tensor, Tensor | None]:
+    _check_backward(grad, table, factor, index)
+    dtable = table.new_empty(table.shape)
+    dfactor = factor.new_empty(factor.shape) if wants_factor else None
+    inputs = map(Tensor.contiguous, (grad, table, factor, index.to(table.device)))
+    _kernels.backward(*inputs, dtable, dfactor)
+    return dtable, dfactor
+
+
+def _check_backward(grad: Tensor, table: Tensor, factor: Tensor, index: Tensor) -> None:
+    check(table, factor, index)
+    check_like("The output's gradient", grad, factor)
 
 
 def backward(
     grad: Tensor, table: Tensor, factor: Tensor, index: Tensor, wants_factor: bool = True
 ) -> tuple[Tensor, Tensor | None]:
     """The table's gradient, summed in float32 or wider, and with `wants_factor` the factor's."""
-    check(table, factor, index)
-    check_like("The output's gradient", grad, factor)
-    index = index.to(table.device)
     if _takes_kernels(factor):
-        dtable = table.new_zeros(table.shape)
-        dfactor = factor.new_empty(factor.shape) if wants_factor else None
         with fallback:
-            inputs = (tensor.contiguous() for tensor in (grad, table, factor, index))
-            _kernels.backward(*inputs, dtable, dfactor)
-            return dtable, dfactor
+            return _launch_backward(grad, table, factor, index, wants_factor)
+    _check_backward(grad, table, factor, index)
+    index = index.to(table.device)
     # Under torch 2.11's compiler, a result that was written in place or "converted" to its own
     # dtype loses its gradient.
     terms = _widened(grad) * factor

@@ -1,12 +1,30 @@
-"""Gradients that share memory, which an update in place would change more than once."""
+"""Finds the gradients of parameters, and parts those that share memory."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from apexjit.runtime.operands import overlap
+from apexjit.runtime.operands import Operand, overlap
+
+_grad = attrgetter("grad")
+
+
+def gradients(params: Iterable[Tensor]) -> list[Any]:
+    return list(map(_grad, params))
+
+
+def are_tensors(grads: Sequence[Tensor | None]) -> Iterable[bool]:
+    return map(is_not, grads, repeat(None))
+
+
+def present_gradients(params: Iterable[Tensor]) -> Operand:
+    grads = gradients(params)
+    complete = all(are_tensors(grads))
+    return Operand(grads if complete else compress(grads, are_tensors(grads)), "the gradients")
 
 
 @torch._disable_dynamo

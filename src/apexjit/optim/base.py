@@ -12,9 +12,9 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from apexjit.ops.lists import Scalar, clip_factor
 from apexjit.ops.optimizers.updates import Moments
-from apexjit.ops.sharing import separate
+from apexjit.ops.sharing import gradients, separate
 from apexjit.optim.clipping import total_norm
-from apexjit.optim.cohort import HALF, MASTER, Cohort, Group, State, attach_states, gradients
+from apexjit.optim.cohort import HALF, MASTER, Cohort, Group, State, attach_states
 from apexjit.optim.options import check_group, options_of, refuse_foreign_options
 from apexjit.runtime.operands import operands, share_memory
 from apexjit.runtime.tables import current_queue, keep_for_graphs, upload

@@ -1,16 +1,15 @@
 """The norm of a model's gradients, and clipping by it."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain, compress
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from apexjit.ops import lists
 from apexjit.ops.lists import Scalar, Tensors
-from apexjit.ops.sharing import separate
-from apexjit.optim.cohort import are_tensors, gradients
-from apexjit.runtime.operands import Operand, share_memory
+from apexjit.ops.sharing import present_gradients, separate
+from apexjit.runtime.operands import share_memory
 
 
 def total_norm(groups: Sequence[Tensors], factor: Scalar | None = None) -> Tensor:
@@ -23,13 +22,13 @@ def clip_by_total_norm(
     parameters: Iterable[Tensor], max_norm: Scalar, error_if_nonfinite: bool
 ) -> Tensor:
     params = list(parameters)
-    if not (grads := _present_gradients(params)):
+    if not (grads := present_gradients(params)):
         return torch.tensor(0.0)
     if any(dtype.is_complex for dtype in grads.layout.dtypes):
         return torch.nn.utils.clip_grad_norm_(params, float(max_norm), 2, error_if_nonfinite)
     if share_memory([grads]):
         separate(params)
-        grads = _present_gradients(params)
+        grads = present_gradients(params)
     norm = total_norm([grads])
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(
@@ -38,9 +37,3 @@ def clip_by_total_norm(
         )
     lists.clip(grads, norm, max_norm)
     return norm
-
-
-def _present_gradients(params: Iterable[Tensor]) -> Operand:
-    grads = gradients(params)
-    complete = all(are_tensors(grads))
-    return Operand(grads if complete else compress(grads, are_tensors(grads)), "the gradients")

@@ -7,13 +7,14 @@ a thousand small tensors this is much of a step's time, hence `map` in place of 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, compress, repeat
-from operator import attrgetter, is_, is_not, itemgetter
+from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from apexjit.ops.optimizers.updates import Weights
+from apexjit.ops.sharing import are_tensors
 from apexjit.runtime.operands import Operand, operands
 from apexjit.runtime.plan import plan_for
 
@@ -23,16 +24,7 @@ State = dict[str, Any]
 MASTER = "master_param"
 HALF = frozenset([torch.float16, torch.bfloat16])
 
-_grad = attrgetter("grad")
 _dtype = attrgetter("dtype")
-
-
-def gradients(params: Iterable[Tensor]) -> list[Any]:
-    return list(map(_grad, params))
-
-
-def are_tensors(grads: Sequence[Tensor | None]) -> Iterable[bool]:
-    return map(is_not, grads, repeat(None))
 
 
 @dataclass

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from apexjit.ops import lists
-from apexjit.optim.cohort import Group, gradients
+from apexjit.ops.sharing import gradients
+from apexjit.optim.cohort import Group
 from apexjit.runtime.operands import operands
 from apexjit.runtime.plan import plan_for
 

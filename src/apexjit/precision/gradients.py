@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from apexjit.ops import lists
-from apexjit.ops.sharing import separate
+from apexjit.ops.sharing import present_gradients, separate
 from apexjit.precision.masters import MasterWeights
 from apexjit.precision.scaling import Scale
+from apexjit.runtime.operands import Operand, share_memory
+from apexjit.runtime.plan import FLOATS
 
 # Above this many elements, an allocation costs little beside the work on the tensor, and the
 # memory is better left to the activations between steps.
@@ -62,6 +64,8 @@ class Gradients:
             self._plan_masters(work)
         earlier, self._earlier = self._earlier, {}
         params = [p for p in params if p not in except_for] if except_for else params
+        if not earlier and (grads := _plain_gradients(params)):
+            work.in_place, params = grads, []
         separate(params)
         for param in params:
             new, old = param.grad, earlier.get(param) if earlier else None
@@ -93,6 +97,15 @@ class Gradients:
                 work.targets.append(target)
             else:
                 work.sums.append((new, old, old))
+
+
+def _plain_gradients(params: Sequence[Tensor]) -> Operand | None:
+    """Those that exist, if all are dense, real and apart. It takes no Python for each of them."""
+    try:
+        grads = present_gradients(params)
+    except RuntimeError:  # some are sparse
+        return None
+    return grads if grads.layout.dtypes.issubset(FLOATS) and not share_memory([grads]) else None
 
 
 def zero(params: Sequence[Tensor], set_to_none: bool) -> None:

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from operator import attrgetter
+from itertools import chain
+from operator import attrgetter, is_
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -54,7 +55,7 @@ class MasterWeights:
         if self._addresses != (addresses := list(map(Tensor.data_ptr, self.halves))):
             self._follow_moves()
             self._addresses: list[int] = addresses
-        if self._members != self._current_members() or any(map(_requires_grad, self._frozen)):
+        if not self._has_same_members() or any(map(_requires_grad, self._frozen)):
             self._reconsider()
 
     def expect(self, state_dict: Mapping[str, Any]) -> None:
@@ -104,8 +105,11 @@ class MasterWeights:
         if any(id(param) in self._places for param in params):
             raise ValueError("some parameters appear in more than one parameter group")
 
-    def _current_members(self) -> list[list[int]]:
-        return [list(map(id, group["params"])) for group in self.optimizer.param_groups]
+    def _has_same_members(self) -> bool:
+        groups = [group["params"] for group in self.optimizer.param_groups]
+        return list(map(len, groups)) == list(map(len, self.model_groups)) and all(
+            map(is_, chain(*groups), self._members)
+        )
 
     def _reconsider(self) -> None:
         self.adopt()
@@ -133,7 +137,7 @@ class MasterWeights:
                     direct[param] = None
         self.halves, self.masters, self.direct = list(pairs), list(pairs.values()), list(direct)
         self._frozen = set(filter(self._lacks_precision, direct))
-        self._members = self._current_members()
+        self._members = [p for group in self.optimizer.param_groups for p in group["params"]]
         self._build_mirrors()
 
     def _lacks_precision(self, param: Tensor) -> bool:

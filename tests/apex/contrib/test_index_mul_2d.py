@@ -47,6 +47,7 @@ def test_each_dtype(device, dtype):
     [
         (1, 1, 1),
         (1, 150, 3),
+        (5, 300, 2),
         (50, 17, 300),
         (2**16 - 1, 9, 1),
         (2**16, 9, 1),
@@ -68,14 +69,28 @@ def test_sums_that_end_on_and_off_the_boundaries_of_runs(device, counts):
     assert_right(table, factor, index.to(device))
 
 
+@pytest.mark.parametrize("entries", [7, 2**16 - 1, 2**16])
+def test_rows_that_are_too_many_to_sort_by_counting(kernel_device, monkeypatch, entries):
+    monkeypatch.setattr("apexjit.kernels.index_mul._MOST_ROWS_TO_COUNT", 0)
+    table, factor, index = make(kernel_device, entries, 300, 1)
+    index[0] = entries - 1
+    assert_right(table, factor, index)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((3, 100003, 64), BF16), ((70000, 300007, 130), F16), ((900, 2000003, 3), F32)],
+    [
+        ((700, 19999, 24), F32),
+        ((3, 100003, 64), BF16),
+        ((70000, 300007, 130), F16),
+        ((900, 2000003, 3), F32),
+    ],
 )
 def test_large_inputs_are_right_and_repeatable(kernel_device, shape, dtype):
     table, factor, index = make(kernel_device, *shape, dtype)
-    assert_right(table, factor, index)
+    for _ in range(3):  # the third pass may be replayed
+        assert_right(table, factor, index.random_(len(table)))
     first, second = (index_mul_2d_backward(table, factor, index, factor)[0] for _ in range(2))
     assert torch.equal(first, second)
 
