@@ -128,6 +128,10 @@ class Plan:
         self.sharded = any(tensors.layout.sharded for tensors in present.values())
         self.length = len(lead)
         self.devices = list(dict.fromkeys(map(_device, lead))) or [torch.device("cpu")]
+        # Whether the groups, on one device, hold every position. An empty tensor is in none.
+        self.covered = len(self.devices) == 1 and sum(len(g.sizes) for g in self.groups) == len(
+            lead
+        )
         self.wide = reduce(torch.promote_types, (g.wide for g in self.groups), torch.float32)
 
 

@@ -82,8 +82,10 @@ class ListOp:
         if plan.restrided:
             with _dense_copies(lists, plan, self.writes) as dense:
                 return self._walk(dense, scalars, constants)
+        # Each group writes its own columns, and filling them first would cost a launch.
+        allocate = torch.empty if plan.covered else torch.zeros
         results = {
-            device: torch.zeros(self.reductions, plan.length, dtype=plan.wide, device=device)
+            device: allocate(self.reductions, plan.length, dtype=plan.wide, device=device)
             for device in (plan.devices if self.reductions else ())
         }
         # Moving every scalar first checks them all before anything is written.
@@ -170,6 +172,8 @@ class ListOp:
     ) -> None:
         skip, *others = [s if type(s) in _NUMBERS else _for_twin(s, group.wide) for s in scalars]
         if skip is not None and skip != 0:
+            if results is not None:
+                results[:, list(positions)] = 0
             return
         as_they_are = self.one_pass and batches.need_no_widening(group)
         cut, shares = batches.cut(group, positions, as_they_are), []
@@ -186,7 +190,8 @@ class ListOp:
             owners = array("q", chain.from_iterable(batch.positions for batch in cut))
             index = torch.frombuffer(owners, dtype=torch.int64).to(group.device)
             for row, parts in zip(results, zip(*shares, strict=True), strict=True):
-                row.scatter_reduce_(0, index, torch.cat(parts).to(row.dtype), self.combine)
+                shares_of_row = torch.cat(parts).to(row.dtype)
+                row.scatter_reduce_(0, index, shares_of_row, self.combine, include_self=False)
 
 
 def _move(scalar: object, device: torch.device, length: int) -> Any:
