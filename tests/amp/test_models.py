@@ -148,6 +148,49 @@ def test_recurrent_layers_train(real_device, level, kind):
     assert model.weight_hh_l0.isfinite().all() and not torch.equal(model.weight_hh_l0, before)
 
 
+MIXED = {
+    "addmv": lambda a, b: torch.addmv(b[0], a, b[1], alpha=2),
+    "addr": lambda a, b: torch.addr(a, b[0], b[1]),
+    "bilinear": lambda a, b: torch.bilinear(a, b, b.expand(2, 3, 3), None),
+    "cross": lambda a, b: torch.cross(a, b, dim=1),
+    "dot": lambda a, b: a[0].dot(b[0]),
+    "einsum": lambda a, b: torch.einsum("ij,jk", a, b),
+    "index_put": lambda a, b: a.index_put((torch.arange(2),), b[:2]),
+    "multi_dot": lambda a, b: torch.linalg.multi_dot([a, b, b]),
+    "mv": lambda a, b: a.mv(b[0]),
+    "scatter_add": lambda a, b: a.scatter_add(0, torch.zeros_like(a).long(), b),
+    "tensordot": lambda a, b: torch.tensordot(a, b),
+    "vdot": lambda a, b: a[0].vdot(b[0]),
+}
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_o1_lets_operators_mix_dtypes(real_device, name):
+    a, b = (torch.randint(4, (3, 3), device=real_device).float().requires_grad_() for _ in range(2))
+    expected = MIXED[name](a, b)
+    initialize(network(real_device), "O1")
+    got = MIXED[name](a.half(), b)
+    assert torch.equal(got.float(), expected)
+    assert torch.equal(*(torch.autograd.grad(y.sum(), b)[0] for y in (got, expected)))
+
+
+def test_loading_by_assignment_keeps_the_models_dtype():
+    model = amp.initialize(nn.Linear(4, 4), opt_level="O2", verbosity=0)
+    saved = nn.Linear(4, 4).state_dict()
+    model.load_state_dict(saved, assign=True)
+    assert torch.equal(model.weight, saved["weight"].half())
+    assert model(torch.ones(4)).isfinite().all() and saved["weight"].dtype is F32
+
+
+def test_loading_by_assignment_refuses_to_leave_the_masters_behind():
+    model, _ = initialize(nn.Linear(4, 4), "O2")
+    weight, saved = model.weight, nn.Linear(4, 4).state_dict()
+    with pytest.raises(RuntimeError, match="assign=True would replace 'weight'"):
+        model.load_state_dict(saved, assign=True)
+    model.load_state_dict(saved)
+    assert model.weight is weight and torch.equal(weight, saved["weight"].half())
+
+
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_the_model_compiles_into_one_graph(real_device, level):
     model, optimizer = initialize(network(real_device), level, lr=0.1)

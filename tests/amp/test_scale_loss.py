@@ -190,13 +190,22 @@ def test_zero_grad_may_come_inside_the_block(level):
 
 @both_dynamic_levels
 @pytest.mark.parametrize("delayed", [False, True])
-def test_the_models_zero_grad_discards_the_passes_so_far(level, delayed):
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_the_models_zero_grad_discards_the_passes_so_far(level, delayed, set_to_none):
     model, optimizer = initialize(Sum(), level)
     backward(model(0.25), optimizer)
     backward(model(0.25), optimizer, delay_unscale=delayed)
-    model.zero_grad()
+    model.zero_grad(set_to_none)
     backward(model(0.125), optimizer)
     assert gradients(optimizer) == {0.125}
+
+
+def test_another_write_to_the_models_gradients_keeps_the_passes_so_far():
+    model, optimizer = initialize(nn.Linear(1, 1, bias=False))
+    backward(model.weight.sum().float() / 8, optimizer)
+    model.weight.grad.clamp_(max=1)
+    backward(model.weight.sum().float() / 8, optimizer)
+    assert gradients(optimizer) == {0.25}
 
 
 def test_a_pass_that_misses_the_model_keeps_the_masters_gradients():

@@ -16,6 +16,12 @@ from apexjit.precision import containers
 
 Rule = Literal["half", "float", "promote"]
 
+# These refuse operands of two dtypes. CUDA's autocast casts for them, but the CPU's does not.
+_UNMIXED_ON_CPU = (
+    *("addmv", "bilinear", "cross", "dot", "index_put", "linalg_multi_dot", "mv"),
+    *("scatter_add", "tensordot", "vdot"),
+)
+
 
 class _Policy:
     dtype: torch.dtype | None = None  # None unless casts are left on
@@ -161,6 +167,9 @@ def _override_autocast() -> torch.library.Library:
         for key in "AutocastCUDA", "AutocastCPU":
             library.impl("binary_cross_entropy", _binary_cross_entropy, key)
         library.impl("mkldnn_rnn_layer", _cpu_lstm_layer, "AutocastCPU")
+        for name in _UNMIXED_ON_CPU:
+            promoting = functools.partial(_promoted, getattr(torch.ops.aten, name).default)
+            library.impl(name, promoting, "AutocastCPU")
     return library
 
 
@@ -180,6 +189,14 @@ def _binary_cross_entropy(
 def _cpu_lstm_layer(*args: Any) -> Any:
     """The CPU's autocast gives oneDNN a 16-bit LSTM even on processors that cannot run it."""
     return _in_float32(torch.ops.aten.mkldnn_rnn_layer, *args)
+
+
+def _promoted(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    tensors = [leaf for leaf in containers.leaves(args) if isinstance(leaf, Tensor)]
+    if len({tensor.dtype for tensor in tensors if tensor.is_floating_point()}) > 1:
+        return _in_float32(functools.partial(operator, **kwargs), *args)
+    with torch._C._DisableAutocast():
+        return operator(*args, **kwargs)
 
 
 def _in_float32(operator: Any, *args: Any) -> Any:

@@ -117,10 +117,18 @@ def zero(params: Sequence[Tensor], set_to_none: bool) -> None:
             torch._foreach_zero_(grads)
 
 
+def largest_magnitudes(grads: Sequence[Tensor]) -> Tensor:
+    return lists.max_norms(list(map(_real_values, grads)))
+
+
 def any_not_finite(grads: Sequence[Tensor]) -> bool:
     """Waits for the device."""
-    values = [grad._values() if grad.is_sparse else grad for grad in grads]
-    return not lists.max_norms(values).isfinite().all()
+    return not largest_magnitudes(grads).isfinite().all()
+
+
+def _real_values(grad: Tensor) -> Tensor:
+    values = grad._values() if grad.is_sparse else grad
+    return torch.view_as_real(values) if values.is_complex() else values
 
 
 class _Work:
@@ -145,8 +153,7 @@ class _Work:
     def one_by_one(self, new: Tensor, old: Tensor | None, dtype: torch.dtype) -> Tensor:
         """The sum for sparse and complex gradients."""
         new = new.detach().to(dtype, copy=True)  # sparse values may be another gradient's memory
-        values = new._values() if new.is_sparse else new
-        values = torch.view_as_real(values) if values.is_complex() else values
+        values = _real_values(new)
         lists.scale([values], [values], self._factor, found_inf=self._flag)
         if old is None:
             return new

@@ -200,6 +200,10 @@ def set_masters(half: Tensor, values: Tensor) -> None:
             master.copy_(values.detach())
 
 
+def has_master(half: Tensor) -> bool:
+    return bool(_places_of(half))
+
+
 def _places_of(half: Tensor) -> list[tuple[Mirror, int]]:
     """The newest first: an optimizer that has been replaced may linger, with stale masters."""
     return [

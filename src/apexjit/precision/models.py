@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from apexjit.precision import HALF_DTYPES, casts, containers, masters
 
 _METHOD_ATTRIBUTES = ("__wrapped__", "__code__", *WRAPPER_ASSIGNMENTS)
+_ASSIGN = "assign_to_params_buffers"
 
 
 def is_affine_batch_norm(module: nn.Module) -> bool:
@@ -67,7 +68,13 @@ def _widen_entries(
             state[prefix + name] = masters.full_precision(tensor, entry)
 
 
-def _load_masters(module: nn.Module, state: MutableMapping[str, Any], prefix: str, *_: Any) -> None:
+def _load_masters(
+    module: nn.Module,
+    state: MutableMapping[str, Any],
+    prefix: str,
+    metadata: MutableMapping[str, Any],
+    *_: Any,
+) -> None:
     for name, tensor in _own_tensors(module):
         entry = state.get(prefix + name)
         if (
@@ -75,7 +82,16 @@ def _load_masters(module: nn.Module, state: MutableMapping[str, Any], prefix: st
             and isinstance(entry, Tensor)
             and entry.shape == tensor.shape
         ):
-            masters.set_masters(tensor, entry)
+            if not metadata.get(_ASSIGN):
+                masters.set_masters(tensor, entry)
+            elif masters.has_master(tensor):
+                del metadata[_ASSIGN]  # torch leaves it in the checkpoint, for the next load too
+                raise RuntimeError(
+                    f"assign=True would replace {prefix + name!r}, which its optimizer would then "
+                    "no longer train. Load without it, or before building the optimizer."
+                )
+            else:
+                state[prefix + name] = entry.to(tensor.dtype)
 
 
 class CastingForward:

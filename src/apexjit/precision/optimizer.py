@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from apexjit.ops.sharing import separate
 from apexjit.precision import casts
 from apexjit.precision.distributed import reduction_is_postponed
-from apexjit.precision.gradients import Gradients, zero
+from apexjit.precision.gradients import Gradients, largest_magnitudes, zero
 from apexjit.precision.masters import MasterWeights
 from apexjit.precision.scaling import LossScale, Scale, StepGate
 
@@ -49,7 +49,8 @@ class ScaledOptimizer:
         )
         self._held_scale = 1.0
         self._accumulating = False
-        self._left_gradients = False  # in the model, at the latest pass since a step
+        # That of the first gradient in the model, if the latest pass since a step left any.
+        self._left_version: int | None = None
 
     @property
     def capturable(self) -> bool:
@@ -72,12 +73,13 @@ class ScaledOptimizer:
     def begin_pass(self) -> None:
         """Follow a `model.zero_grad()`, which cannot reach masters or what was set aside."""
         self.weights.refresh()
-        if self._left_gradients and not self._model_has_gradients():
+        if self._left_version is not None and self._were_gradients_cleared():
             self._forget_passes()
-        self._left_gradients = False
+        self._left_version = None
 
     def end_pass(self) -> None:
-        self.open, self._left_gradients = None, self._model_has_gradients()
+        first = next(self._model_gradients(), None)
+        self.open, self._left_version = None, None if first is None else first._version
 
     def make_way(self, pile: Pile) -> None:
         """Keep the gradients so far from mixing with ones of another scale."""
@@ -200,11 +202,21 @@ class ScaledOptimizer:
         self._finish_step()
         return result
 
-    def _model_has_gradients(self) -> bool:
-        return any(p.grad is not None for p in chain(self.weights.halves, self.weights.direct))
+    def _model_gradients(self) -> Iterator[Tensor]:
+        params = chain(self.weights.halves, self.weights.direct)
+        return (grad for param in params if (grad := param.grad) is not None)
+
+    def _were_gradients_cleared(self) -> bool:
+        """Waits for the device only if they were written to and something is kept apart."""
+        if (first := next(self._model_gradients(), None)) is None:
+            return True
+        written = first._version != self._left_version
+        if not (written and (self.weights.halves or self.pile)):
+            return False
+        return not largest_magnitudes(list(self._model_gradients())).any()
 
     def _forget_passes(self) -> None:
-        self.pile, self._accumulating, self._left_gradients = None, False, False
+        self.pile, self._accumulating, self._left_version = None, False, None
         self.gradients.forget_earlier()
         self.weights.drop_gradients()
 
