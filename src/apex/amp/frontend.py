@@ -3,6 +3,7 @@
 import weakref
 from collections import OrderedDict
 from collections.abc import Mapping, MutableMapping
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
@@ -239,7 +240,9 @@ def _prepare_optimizer(
 ) -> AmpOptimizerState:
     stash = AmpOptimizerState(optimizer, scalers, bool(options.master_weights), originals)
     if options.cast_model_type and not options.master_weights and optimizer.state:
-        optimizer.load_state_dict(optimizer.state_dict())  # casts the state as the optimizer likes
+        # Loading casts the state as the optimizer likes. From torch 2.16 that must be asked for.
+        with getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)(False):
+            optimizer.load_state_dict(optimizer.state_dict())
     return stash
 
 
