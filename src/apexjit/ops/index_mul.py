@@ -14,19 +14,18 @@ from apexjit.ops.blocks import blocks, unwatched_on_cpu
 from apexjit.ops.dtypes import wide_dtype
 from apexjit.ops.gradients import eager_apply, needs_graph
 from apexjit.ops.tracing import being_transformed
-from apexjit.runtime import fallback, kernels_forced, use_kernels
+from apexjit.runtime import fallback, use_kernels
 from apexjit.runtime.lazy import LazyModule
+from apexjit.runtime.replay import replayed
 
 _kernels = LazyModule("apexjit.kernels.index_mul")
 
-# Below this size the host is the limit, and torch's indexing costs it less than a Python Function.
-_NATIVE_ELEMENTS = 2**21
-# The same holds for a CPU below this size, where torch's indexing also keeps to one thread.
+# Below this size torch's indexing costs a CPU less than our Python, and keeps to one thread.
 _NATIVE_CPU_ELEMENTS = 2**13
 
 
 def multiply(table: Tensor, factor: Tensor, index: Tensor) -> Tensor:
-    if is_compiling() or being_transformed() or _torch_serves(table, factor):
+    if is_compiling() or being_transformed() or _torch_serves(factor):
         check(table, factor, index)
         return (_gather(_widened(table), index) * factor).to(dtype=factor.dtype)
     if needs_graph(table, factor):
@@ -34,12 +33,11 @@ def multiply(table: Tensor, factor: Tensor, index: Tensor) -> Tensor:
     return forward(table, factor, index)
 
 
-def _torch_serves(table: Tensor, factor: Tensor) -> bool:
+def _torch_serves(factor: Tensor) -> bool:
     # For 16-bit tensors, autograd would have the whole product widened. Our passes do not.
     if factor.is_cpu and factor.itemsize == 2 and factor.numel() >= _NATIVE_CPU_ELEMENTS:
         return False
-    small = table.numel() + factor.numel() < _NATIVE_ELEMENTS and not kernels_forced()
-    return small or not use_kernels(factor)
+    return not use_kernels(factor)
 
 
 class Product(torch.autograd.Function):
@@ -114,31 +112,47 @@ def _takes_kernels(factor: Tensor) -> bool:
 
 
 def forward(table: Tensor, factor: Tensor, index: Tensor) -> Tensor:
-    check(table, factor, index)
-    index = index.to(table.device)
     if _takes_kernels(factor):
-        factor = factor.contiguous()
-        y = torch.empty_like(factor)
         with fallback:
-            _kernels.forward(table.contiguous(), factor, index.contiguous(), y)
-            return y
-    return _product(table, factor, index)
+            return _launch_forward(factor, table, index)[0]
+    check(table, factor, index)
+    return _product(table, factor, index.to(table.device))
+
+
+@replayed
+def _launch_forward(factor: Tensor, table: Tensor, index: Tensor) -> tuple[Tensor]:
+    check(table, factor, index)
+    y = factor.new_empty(factor.shape)
+    _kernels.forward(*map(Tensor.contiguous, (table, factor, index.to(table.device))), y)
+    return (y,)
+
+
+@replayed
+def _launch_backward(
+    grad: Tensor, table: Tensor, factor: Tensor, index: Tensor, wants_factor: bool
+) -> tuple[Tensor, Tensor | None]:
+    _check_backward(grad, table, factor, index)
+    dtable = table.new_empty(table.shape)
+    dfactor = factor.new_empty(factor.shape) if wants_factor else None
+    inputs = map(Tensor.contiguous, (grad, table, factor, index.to(table.device)))
+    _kernels.backward(*inputs, dtable, dfactor)
+    return dtable, dfactor
+
+
+def _check_backward(grad: Tensor, table: Tensor, factor: Tensor, index: Tensor) -> None:
+    check(table, factor, index)
+    check_like("The output's gradient", grad, factor)
 
 
 def backward(
     grad: Tensor, table: Tensor, factor: Tensor, index: Tensor, wants_factor: bool = True
 ) -> tuple[Tensor, Tensor | None]:
     """The table's gradient, summed in float32 or wider, and with `wants_factor` the factor's."""
-    check(table, factor, index)
-    check_like("The output's gradient", grad, factor)
-    index = index.to(table.device)
     if _takes_kernels(factor):
-        dtable = table.new_zeros(table.shape)
-        dfactor = factor.new_empty(factor.shape) if wants_factor else None
         with fallback:
-            inputs = (tensor.contiguous() for tensor in (grad, table, factor, index))
-            _kernels.backward(*inputs, dtable, dfactor)
-            return dtable, dfactor
+            return _launch_backward(grad, table, factor, index, wants_factor)
+    _check_backward(grad, table, factor, index)
+    index = index.to(table.device)
     if unwatched_on_cpu(factor, grad):  # where `index_put` adds in any order, and slowly
         dtable = table.new_zeros(table.shape, dtype=wide_dtype(table))
         for factors, grads, rows in blocks(factor, grad, _wrapped(index, table)[:, None]):

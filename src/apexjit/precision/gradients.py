@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from apexjit.ops import lists
-from apexjit.ops.sharing import separate
+from apexjit.ops.sharing import present_gradients, separate
 from apexjit.precision.masters import MasterWeights
 from apexjit.precision.scaling import Scale
+from apexjit.runtime.operands import Operand, share_memory
+from apexjit.runtime.plan import FLOATS
 
 # Above this many elements, an allocation costs little beside the work on the tensor, and the
 # memory is better left to the activations between steps.
@@ -62,6 +64,8 @@ class Gradients:
             self._plan_masters(work)
         earlier, self._earlier = self._earlier, {}
         params = [p for p in params if p not in except_for] if except_for else params
+        if not earlier and (grads := _plain_gradients(params)):
+            work.in_place, params = grads, []
         separate(params)
         for param in params:
             new, old = param.grad, earlier.get(param) if earlier else None
@@ -95,6 +99,15 @@ class Gradients:
                 work.sums.append((new, old, old))
 
 
+def _plain_gradients(params: Sequence[Tensor]) -> Operand | None:
+    """Those that exist, if all are dense, real and apart. It takes no Python for each of them."""
+    try:
+        grads = present_gradients(params)
+    except RuntimeError:  # some are sparse
+        return None
+    return grads if grads.layout.dtypes.issubset(FLOATS) and not share_memory([grads]) else None
+
+
 def zero(params: Sequence[Tensor], set_to_none: bool) -> None:
     if set_to_none:
         for param in params:
@@ -104,10 +117,18 @@ def zero(params: Sequence[Tensor], set_to_none: bool) -> None:
             torch._foreach_zero_(grads)
 
 
+def largest_magnitudes(grads: Sequence[Tensor]) -> Tensor:
+    return lists.max_norms(list(map(_real_values, grads)))
+
+
 def any_not_finite(grads: Sequence[Tensor]) -> bool:
     """Waits for the device."""
-    values = [grad._values() if grad.is_sparse else grad for grad in grads]
-    return not lists.max_norms(values).isfinite().all()
+    return not largest_magnitudes(grads).isfinite().all()
+
+
+def _real_values(grad: Tensor) -> Tensor:
+    values = grad._values() if grad.is_sparse else grad
+    return torch.view_as_real(values) if values.is_complex() else values
 
 
 class _Work:
@@ -132,8 +153,7 @@ class _Work:
     def one_by_one(self, new: Tensor, old: Tensor | None, dtype: torch.dtype) -> Tensor:
         """The sum for sparse and complex gradients."""
         new = new.detach().to(dtype, copy=True)  # sparse values may be another gradient's memory
-        values = new._values() if new.is_sparse else new
-        values = torch.view_as_real(values) if values.is_complex() else values
+        values = _real_values(new)
         lists.scale([values], [values], self._factor, found_inf=self._flag)
         if old is None:
             return new
