@@ -6,11 +6,12 @@ joins a `replayed` script like any kernel.
 """
 
 import ctypes
+import struct
 import threading
 import weakref
 from collections.abc import Sequence
 from ctypes import byref, c_float, c_int, c_size_t, c_uint64, c_void_p, sizeof
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ _REDUCTION_IN_COMPUTE_TYPE = 2  # partial sums stay float32, and are added in a 
 
 _ALIGNMENT = 16
 _WORKSPACE_BYTES = 32 * 2**20
-_POINTER_SIZE = c_size_t(sizeof(c_void_p))
+_ADDRESSES = struct.Struct("6P")  # those of a launch, and its stream
 _ONE, _ZERO = byref(c_float(1)), byref(c_float(0))
 
 
@@ -138,9 +139,24 @@ class _Product(driver.Launchable):
         self._b = self._matrix(dtype, *((columns, depth) if transposed[1] else (depth, columns)))
         self._out = self._matrix(dtype, rows, columns)
         choice = self._choose()
-        self._algorithm, self.workspace_bytes = byref(choice), choice.workspace_bytes
-        self._workspace_size = c_size_t(self.workspace_bytes)
-        self._lock = threading.Lock()  # the bias's address is part of the operation
+        self.workspace_bytes: int = choice.workspace_bytes
+
+        # Making ctypes objects at each launch would be slow, so these are views of one buffer.
+        self._addresses = ctypes.create_string_buffer(_ADDRESSES.size)
+        a, b, bias, out, workspace, stream = (
+            c_void_p.from_buffer(self._addresses, offset)
+            for offset in range(0, _ADDRESSES.size, sizeof(c_void_p))
+        )
+        self._multiply = partial(
+            _library().cublasLtMatmul, self._handle, self._operation,
+            _ONE, b, self._b, a, self._a, _ZERO, out, self._out, out, self._out,
+            byref(choice), workspace, c_size_t(self.workspace_bytes), stream,
+        )  # fmt: skip
+        self._set_bias = partial(
+            _library().cublasLtMatmulDescSetAttribute,
+            *(self._operation, _BIAS_POINTER, byref(bias), c_size_t(sizeof(bias))),
+        )
+        self._lock = threading.Lock()
 
     def _create(self, kind: str, args: Sequence[object], attributes: dict[int, Any]) -> c_void_p:
         _call(f"{kind}Create", byref(created := c_void_p()), *args)
@@ -168,17 +184,8 @@ class _Product(driver.Launchable):
         return choice
 
     def send(self, stream: int, grid: driver.Grid, values: Sequence[Any]) -> None:
-        a, b, bias, out, workspace = map(c_void_p, values)
-        library = _library()
         with self._lock:
-            if bias:
-                library.cublasLtMatmulDescSetAttribute(
-                    self._operation, _BIAS_POINTER, byref(bias), _POINTER_SIZE
-                )
-            status = library.cublasLtMatmul(
-                self._handle, self._operation, _ONE, b, self._b, a, self._a,
-                _ZERO, out, self._out, out, self._out,
-                self._algorithm, workspace, self._workspace_size, c_void_p(stream),
-            )  # fmt: skip
+            _ADDRESSES.pack_into(self._addresses, 0, *values, stream)
+            status = (values[2] and self._set_bias()) or self._multiply()
         if status:
             raise RuntimeError(f"cublasLtMatmul failed with status {status}")
