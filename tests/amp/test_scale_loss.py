@@ -281,7 +281,10 @@ def test_strided_and_complex_gradients_are_unscaled(level):
     assert gradients(optimizer) == {0.25}
 
 
-def test_a_gradient_that_the_script_keeps_is_never_overwritten():
+@pytest.mark.parametrize("can_count_holders", [True, False])
+def test_a_gradient_that_the_script_keeps_is_never_overwritten(can_count_holders, monkeypatch):
+    if not can_count_holders:
+        monkeypatch.setattr("apexjit.precision.gradients._holders_of_storage", None)
     model, optimizer = initialize(Sum())
     kept = []
     for slope, keep in (0.5, lambda g: g), (0.25, torch.detach), (0.125, torch.clone):

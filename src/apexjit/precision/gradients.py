@@ -17,6 +17,9 @@ from apexjit.runtime.plan import FLOATS
 # memory is better left to the activations between steps.
 _LARGEST_KEPT_GRADIENT = 2**18
 
+# CPU builds of torch 2.4 lack this, so there no gradient's memory is kept.
+_holders_of_storage = getattr(torch._C, "_storage_Use_Count", None)
+
 
 class Gradients:
     """The gradients of one optimizer's parameters."""
@@ -170,7 +173,9 @@ class _Buffers:
         small = [
             i
             for i, master in enumerate(masters)
-            if master.numel() <= _LARGEST_KEPT_GRADIENT and master.device == masters[0].device
+            if _holders_of_storage
+            and master.numel() <= _LARGEST_KEPT_GRADIENT
+            and master.device == masters[0].device
         ]
         rooms = [-(-masters[i].numel() // 4) * 4 for i in small]  # keeps each on 16 bytes
         self._memory = masters[0].new_empty(sum(rooms)) if masters else torch.empty(0)
@@ -187,6 +192,7 @@ class _Buffers:
         for i, room in zip(positions, self._memory.split(rooms), strict=True):
             self.views[i] = room.as_strided(self.masters[i].shape, self.masters[i].stride()).data
 
-    def _count_holders(self) -> tuple[int, int]:
-        of_memory = torch._C._storage_Use_Count(self._memory.untyped_storage()._cdata)
+    def _count_holders(self) -> tuple[int | None, int]:
+        storage = self._memory.untyped_storage()
+        of_memory = _holders_of_storage and _holders_of_storage(storage._cdata)
         return of_memory, sum(map(sys.getrefcount, self._used))
