@@ -64,7 +64,9 @@ def test_any_width(device, rms, rows, width):
 @pytest.mark.gpu
 @both_norms
 @pytest.mark.parametrize("dtype", [BF16, F32])
-@pytest.mark.parametrize("width", [24, 128, 500, 1152, 2048, 3584, 5120, 14336, 20480, 40960])
+@pytest.mark.parametrize(
+    "width", [24, 128, 500, 777, 1152, 2048, 3584, 5120, 12289, 14336, 16385, 20480, 40960]
+)
 def test_enough_rows_to_fill_a_gpu(kernel_device, rms, dtype, width):
     for _ in range(3):  # the third call is a replay of the second
         check(inputs(2**22 // width + 3, width, kernel_device, rms, dtype), rms)

@@ -4,6 +4,7 @@ A program holds whole rows in registers, so each tensor crosses the memory bus o
 for that are cut into tiles, after a first kernel has taken the sums along them.
 """
 
+from math import gcd
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from apexjit.runtime.kernel import (
 from apexjit.runtime.memory import read
 
 _WIDEST_FORWARD, _WIDEST_BACKWARD, _TILE = 32768, 16384, 4096
+_WIDEST_ODD_FORWARD, _WIDEST_ODD_BACKWARD = 16384, 12288  # each element's address takes registers
 _WIDEST_HELD_GAIN = (
     8192  # beyond this, backward reloads the weight rather than keep it in registers
 )
@@ -59,8 +61,11 @@ def _row_statistics(x_ptr, mean_ptr, invvar_ptr, width, eps, COLS: tl.constexpr)
 def _forward(
     x_ptr, weight_ptr, bias_ptr, y_ptr, mean_ptr, invvar_ptr, rows, width, tiles, eps,
     RMS: tl.constexpr, TILED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    RUN: tl.constexpr,
 ):  # fmt: skip
-    program, col = tl.program_id(0), tl.arange(0, COLS)[None, :]
+    program, col = tl.program_id(0), tl.arange(0, COLS)
+    # Rows of an odd width are read in short runs. So must the weight be, to share their layout.
+    col = (tl.multiple_of(col, RUN) if RUN < 8 else col)[None, :]
     if TILED:
         program, col = program // tiles, program % tiles * COLS + col
     row = program.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -206,7 +211,7 @@ class _Shape(NamedTuple):
 
 def _forward_shape(width: int) -> _Shape:
     cols = power_of_two_above(width)
-    if cols > _WIDEST_FORWARD:
+    if cols > (_WIDEST_ODD_FORWARD if width % 2 else _WIDEST_FORWARD):
         return _Shape(1, _TILE, warps=8)
     rows = max(1, 2048 // cols)
     # Few warps make for short reductions: 32 warps on 16,384 columns took 1.5 times as long as 8.
@@ -216,7 +221,7 @@ def _forward_shape(width: int) -> _Shape:
 
 def _backward_shape(width: int, element_size: int, lean: bool, shared_bytes: int) -> _Shape:
     cols = power_of_two_above(width)
-    if cols > _WIDEST_BACKWARD:
+    if width > (_WIDEST_ODD_BACKWARD if width % 2 else _WIDEST_BACKWARD):
         cols, tail = _TILE, False
     elif tail := cols > 4096 and 4 * width <= 3 * cols:
         cols //= 2
@@ -253,7 +258,8 @@ def forward(
     _forward(
         (ceil_div(rows, shape.rows) * tiles,), x, weight, bias, y, mean, invvar,
         rows, width, tiles, eps,
-        RMS=rms, TILED=tiles > 1, ROWS=shape.rows, COLS=shape.cols, num_warps=shape.warps,
+        RMS=rms, TILED=tiles > 1, ROWS=shape.rows, COLS=shape.cols, RUN=gcd(width, 8),
+        num_warps=shape.warps,
     )  # fmt: skip
 
 
