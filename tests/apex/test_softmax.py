@@ -203,6 +203,7 @@ def test_second_derivatives(device):
     unary.assert_second_derivatives_agree(lambda x: masked(x, mask), lambda x: oracle(x, mask), x)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_function_transforms(device):
     x = torch.randn(2, 1, 1, 5, 5, device=device)
     got = torch.vmap(torch.func.jacrev(causal))(x)

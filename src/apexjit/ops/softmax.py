@@ -70,8 +70,7 @@ def _triangular(function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> 
     A block of queries is given only the keys up to its last query.
     """
     if not is_worth_cutting(x, *others):
-        y = function(x, *others).to(dtype=x.dtype)
-        return y.tril() if being_transformed() else y.tril_()
+        return _tril_(function(x, *others).to(dtype=x.dtype))
     y, keys = torch.empty_like(x, memory_format=torch.contiguous_format), 0
     for block in blocks(y, x, *others):
         keys = keys % x.shape[-1] + block[0].shape[-2]
@@ -80,8 +79,13 @@ def _triangular(function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> 
     return y.tril_()
 
 
+def _tril_(x: Tensor, diagonal: int = 0) -> Tensor:
+    # In place, it would send `vmap` through a loop, with a warning.
+    return x.tril(diagonal) if being_transformed() else x.tril_(diagonal)
+
+
 def hide_future_(scores: Tensor) -> Tensor:
-    """Set each query's later keys to -inf. The queries are the last of the keys, as in decoding."""
+    """`scores`, used up, with each query's later keys at -inf. The queries are the last keys."""
     queries, keys = scores.shape[-2:]
     if queries > keys:
         raise RuntimeError(
@@ -89,7 +93,7 @@ def hide_future_(scores: Tensor) -> Tensor:
         )
     future = torch.full((queries, keys), -torch.inf, dtype=scores.dtype, device=scores.device)
     # On a CPU this takes a sixth of the time of `masked_fill_`.
-    return scores.tril_(keys - queries).add_(future.triu_(keys - queries + 1))
+    return _tril_(scores, keys - queries).add_(future.triu_(keys - queries + 1))
 
 
 def apex_rows_per_block(keys: int) -> int:
