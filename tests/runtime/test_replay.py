@@ -121,3 +121,19 @@ def test_a_call_that_does_more_than_allocate_and_launch_is_never_replayed(body):
         x = torch.randn(4, 4)
         assert function(x.clone())[0].equal(body(x)[0])
     assert len(calls) == 4
+
+
+def test_a_call_that_also_launches_through_triton_is_never_replayed():
+    pytest.importorskip("triton")
+    from apexjit.runtime.kernel import Kernel
+
+    kernel = Kernel.__new__(Kernel)
+    kernel._jit = {(1,): lambda y: ctypes.memset(y.data_ptr(), 0, 4)}
+
+    def body(x):
+        y, _ = copy_into(torch.empty_like(x), x)
+        kernel.launch_through_triton((1,), [y], {})
+        return (y,)
+
+    function, _ = counted(body)
+    assert [function(torch.ones(2))[0].tolist() for _ in range(4)] == [[0, 1]] * 4

@@ -123,7 +123,7 @@ class _Staging(threading.local):
         )
         self.parts = buffer, extra
         self.context = (c_void_p * 1)()
-        self.log: list[Launch] | None = None
+        self.log: list[Launch | None] | None = None
 
 
 Grid = tuple[int, int, int]
@@ -133,8 +133,8 @@ _staging = _Staging()
 
 
 @contextmanager
-def recording() -> Iterator[list[Launch]]:
-    """Collect the launches that this thread makes in a block."""
+def recording() -> Iterator[list[Launch | None]]:
+    """Collect this thread's launches in a block, with None for any that cannot be repeated."""
     outer = _staging.log
     log = _staging.log = []
     try:
@@ -143,6 +143,11 @@ def recording() -> Iterator[list[Launch]]:
         _staging.log = outer
         if outer is not None:
             outer += log
+
+
+def note_foreign_launch() -> None:
+    if _staging.log is not None:
+        _staging.log.append(None)
 
 
 class Launchable:

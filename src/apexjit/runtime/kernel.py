@@ -94,6 +94,7 @@ class Kernel:
         self, grid: Sequence[int], args: Sequence[Any], constants: Mapping[str, object]
     ) -> None:
         """Triton's public launch: slower, and it needs a C compiler. Also its interpreter."""
+        driver.note_foreign_launch()
         with torch.cuda.device_of(args[0]):
             self._jit[tuple(grid)](*args, **constants)
 

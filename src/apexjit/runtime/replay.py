@@ -124,11 +124,12 @@ def _allocation(
 def _record(
     function: Callable[..., Any], args: Sequence[object], inputs: Sequence[Tensor]
 ) -> tuple[Any, _Script | None]:
-    with _Recorder() as recorder, driver.recording() as launches:
+    with _Recorder() as recorder, driver.recording() as log:
         results = function(*args)
     on_one_gpu = len({tensor.device for tensor in (*inputs, *recorder.allocated)}) == 1
+    launches = list(filter(None, log))
     try:
-        if recorder.complete and launches and on_one_gpu:
+        if recorder.complete and launches and launches == log and on_one_gpu:
             return results, _Script(inputs, recorder.allocated, launches, results)
     except LookupError:
         pass
