@@ -182,13 +182,20 @@ def test_loading_by_assignment_keeps_the_models_dtype():
     assert model(torch.ones(4)).isfinite().all() and saved["weight"].dtype is F32
 
 
-def test_loading_by_assignment_refuses_to_leave_the_masters_behind():
-    model, _ = initialize(nn.Linear(4, 4), "O2")
-    weight, saved = model.weight, nn.Linear(4, 4).state_dict()
-    with pytest.raises(RuntimeError, match="assign=True would replace 'weight'"):
-        model.load_state_dict(saved, assign=True)
+@pytest.mark.parametrize("remembered", [False, True])
+def test_loading_by_assignment_refuses_before_it_replaces_anything(remembered):
+    def build():
+        return nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Linear(4, 4))
+
+    model, _ = initialize(build(), "O2")
+    params, saved = list(model.parameters()), build().state_dict()
+    if remembered:
+        build().load_state_dict(saved, assign=True)
+    with pytest.raises(RuntimeError, match=r"assign=True would replace '1\.weight'"):
+        model.load_state_dict(saved, assign=not remembered)
     model.load_state_dict(saved)
-    assert model.weight is weight and torch.equal(weight, saved["weight"].half())
+    assert list(map(id, model.parameters())) == list(map(id, params))
+    assert torch.equal(model[2].weight, saved["2.weight"].half())
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])

@@ -1,7 +1,7 @@
 """Casts a model's weights, and makes its forward and state dict speak float32."""
 
 import copy
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from functools import WRAPPER_ASSIGNMENTS
 from itertools import chain
 from typing import Any
@@ -75,6 +75,8 @@ def _load_masters(
     metadata: MutableMapping[str, Any],
     *_: Any,
 ) -> None:
+    if assigns := metadata.get(_ASSIGN):
+        _refuse_to_replace_masters(module, state, prefix, metadata)
     for name, tensor in _own_tensors(module):
         entry = state.get(prefix + name)
         if (
@@ -82,16 +84,25 @@ def _load_masters(
             and isinstance(entry, Tensor)
             and entry.shape == tensor.shape
         ):
-            if not metadata.get(_ASSIGN):
-                masters.set_masters(tensor, entry)
-            elif masters.has_master(tensor):
-                del metadata[_ASSIGN]  # torch leaves it in the checkpoint, for the next load too
-                raise RuntimeError(
-                    f"assign=True would replace {prefix + name!r}, which its optimizer would then "
-                    "no longer train. Load without it, or before building the optimizer."
-                )
-            else:
+            if assigns:
                 state[prefix + name] = entry.to(tensor.dtype)
+            else:
+                masters.set_masters(tensor, entry)
+
+
+def _refuse_to_replace_masters(
+    module: nn.Module, state: Mapping[str, Any], prefix: str, metadata: MutableMapping[str, Any]
+) -> None:
+    """Looks at the submodules too, so that it raises before any of them has been loaded."""
+    for name, param in module.named_parameters(prefix[:-1], remove_duplicate=False):
+        if name in state and masters.has_master(param):
+            for each in metadata, *getattr(state, "_metadata", {}).values():
+                each.pop(_ASSIGN, None)
+            raise RuntimeError(
+                f"assign=True would replace {name!r}, which its optimizer would then no longer "
+                "train. It was passed now, or torch kept it in this state dict from an earlier "
+                "load. Load again without it, or before building the optimizer."
+            )
 
 
 class CastingForward:
