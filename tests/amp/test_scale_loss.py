@@ -208,6 +208,18 @@ def test_another_write_to_the_models_gradients_keeps_the_passes_so_far():
     assert gradients(optimizer) == {0.25}
 
 
+@pytest.mark.parametrize("cleared", [False, True])
+def test_a_clipped_pass_of_zeros_is_told_from_a_zero_grad(real_device, cleared):
+    model, optimizer = initialize(Sum().to(real_device))
+    for slope in 0.25, 0:
+        backward(model(slope), optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1e9)
+    if cleared:
+        model.zero_grad(set_to_none=False)
+    backward(model(0.125), optimizer)
+    assert gradients(optimizer) == {0.125 if cleared else 0.375}
+
+
 def test_a_pass_that_misses_the_model_keeps_the_masters_gradients():
     model, optimizer = initialize(nn.Linear(1, 1, bias=False))
     for loss in model.weight.sum(), torch.ones((), requires_grad=True), model.weight.sum():

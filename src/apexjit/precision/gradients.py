@@ -120,6 +120,22 @@ def zero(params: Sequence[Tensor], set_to_none: bool) -> None:
             torch._foreach_zero_(grads)
 
 
+def mark_as_computed(grad: Tensor) -> None:
+    """If it starts with a zero, make that -0.0. Scaling and clipping keep it; `zero_` does not."""
+    if (first := _first_element(grad)) is not None:
+        first.masked_fill_(first == 0, -0.0)
+
+
+def is_marked(grad: Tensor) -> bool:
+    """Waits for the device."""
+    return (first := _first_element(grad)) is not None and bool(first.signbit())
+
+
+def _first_element(grad: Tensor) -> Tensor | None:
+    plain = type(grad) is Tensor and grad.dtype in FLOATS and not grad.is_sparse
+    return grad.data.as_strided((), ()) if plain and grad.numel() else None
+
+
 def largest_magnitudes(grads: Sequence[Tensor]) -> Tensor:
     return lists.max_norms(list(map(_real_values, grads)))
 

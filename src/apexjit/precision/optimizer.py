@@ -11,7 +11,13 @@ from torch.optim import Optimizer
 from apexjit.ops.sharing import separate
 from apexjit.precision import casts
 from apexjit.precision.distributed import reduction_is_postponed
-from apexjit.precision.gradients import Gradients, largest_magnitudes, zero
+from apexjit.precision.gradients import (
+    Gradients,
+    is_marked,
+    largest_magnitudes,
+    mark_as_computed,
+    zero,
+)
 from apexjit.precision.masters import MasterWeights
 from apexjit.precision.scaling import LossScale, Scale, StepGate
 
@@ -80,6 +86,8 @@ class ScaledOptimizer:
     def end_pass(self) -> None:
         first = next(self._model_gradients(), None)
         self.open, self._left_version = None, None if first is None else first._version
+        if first is not None and any(master.grad is not None for master in self.weights.masters):
+            mark_as_computed(first)  # mistaking it for zeroed would lose the earlier passes
 
     def make_way(self, pile: Pile) -> None:
         """Keep the gradients so far from mixing with ones of another scale."""
@@ -211,7 +219,7 @@ class ScaledOptimizer:
         if (first := next(self._model_gradients(), None)) is None:
             return True
         written = first._version != self._left_version
-        if not (written and (self.weights.halves or self.pile)):
+        if not (written and (self.weights.halves or self.pile)) or is_marked(first):
             return False
         return not largest_magnitudes(list(self._model_gradients())).any()
 
