@@ -128,9 +128,10 @@ def test_inference(device, activation, dtype):
 
 
 @pytest.mark.parametrize("dtype", [F16, F32])
-def test_relu_passes_on_nan_so_that_loss_scaling_sees_it(device, dtype):
+@pytest.mark.parametrize("biased", [False, True])
+def test_relu_passes_on_nan_so_that_loss_scaling_sees_it(device, dtype, biased):
     x, weight, bias = make(device, [32], [16, 32], dtype)
-    y = dense.chain([x * torch.nan, weight, bias], ["relu"])
+    y = dense.chain([x * torch.nan, weight, bias if biased else None], ["relu"])
     assert y.isnan().all()
 
 

@@ -44,6 +44,15 @@ def test_unusual_memory_is_left_to_torch():
         assert cublas.product(other, b, None, "none", tf32=False) is None
 
 
+@pytest.mark.parametrize("change", [torch.Tensor.half, lambda weight: weight[:8]])
+def test_a_weight_that_changes_before_backward_is_refused(change):
+    x, weight = matrix(16, 16, F32).requires_grad_(), matrix(16, 16, F32)
+    y = dense.chain([x, weight, None], ["relu"])
+    weight.data = change(weight.data)
+    with pytest.raises(RuntimeError):
+        y.sum().backward()
+
+
 def test_a_replayed_layer_follows_torchs_choice_of_tf32():
     x, weight = matrix(256, 256, F32), matrix(256, 256, F32)
     expected = (x.double() @ weight.double().t()).relu()

@@ -51,14 +51,13 @@ def allows_tf32() -> bool:
 def product(
     a: Tensor, b: Tensor, bias: Tensor | None, activation: str, tf32: bool
 ) -> Tensor | None:
-    """`activation(a @ b + bias)`, or None if that must be left to torch.
-
-    The shapes must fit together, and the dtypes be equal.
-    """
-    device = a.get_device()
-    if not all(_is_plain(t, device) for t in (a, b, bias) if t is not None):
-        return None
-    (rows, depth), columns = a.shape, b.shape[1]
+    """`activation(a @ b + bias)`, or None if that must be left to torch, to run or to refuse."""
+    device, (rows, depth), columns = a.get_device(), a.shape, b.shape[-1]
+    for tensor, shape in (a, a.shape), (b, (depth, columns)), (bias, (columns,)):
+        if tensor is not None and not (
+            tensor.shape == shape and tensor.dtype is a.dtype and _is_plain(tensor, device)
+        ):
+            return None
     transposed = not a.is_contiguous(), not b.is_contiguous()
     epilogue = _EPILOGUES[activation] | (bias is not None and _EPILOGUE_BIAS)
     if not (plan := _plan(device, a.dtype, rows, depth, columns, transposed, epilogue, tf32)):
