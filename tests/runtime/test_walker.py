@@ -7,6 +7,9 @@ import torch
 
 from apexjit.ops import lists
 from apexjit.runtime import batches
+from apexjit.runtime.operands import operands
+from apexjit.runtime.plan import plan_for
+from apexjit.runtime.tables import current_queue
 from support.numerics import F16, F32
 
 
@@ -29,6 +32,15 @@ def test_a_tensor_listed_twice_is_updated_twice(device):
     tensor = torch.ones(8, device=device)
     lists.scale([tensor, tensor], [tensor, tensor], 3)
     assert tensor.tolist() == [9] * 8
+
+
+@pytest.mark.parametrize(("whole_vectors", "expected"), [(64, [False]), (2**20, [True, False])])
+def test_only_many_elements_get_a_vectorized_launch_of_their_own(whole_vectors, expected):
+    tensors = [torch.empty(whole_vectors), torch.empty(7)]
+    (group,) = plan_for(operands([tensors]), writes=()).groups
+    launches = group.launches(current_queue(group.device), frozenset())
+    assert [launch.vectorized for launch in launches] == expected
+    assert sorted(p for launch in launches for p in launch.positions) == [0, 1]
 
 
 def test_updates_are_invisible_to_autograd(device):

@@ -20,6 +20,7 @@ Lists = Sequence[Sequence[Tensor] | None]
 CHUNK = 2048  # elements for one program
 VECTOR = 8  # elements in a 16-byte load of the narrowest dtype
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_WORTH_A_LAUNCH = 2**20  # elements; vectors save less on fewer than a launch costs the host
 _MAX_REMEMBERED = 8
 _MAX_PLANS = 1024
 
@@ -61,6 +62,8 @@ class Group:
         split = defaultdict(list)
         for position, size in self.sizes.items():
             split[size % VECTOR == 0 and position not in misaligned].append(position)
+        if len(split) > 1 and sum(map(self.sizes.__getitem__, split[True])) < _WORTH_A_LAUNCH:
+            split[False] += split.pop(True)
         launches = [self._launch(part, vectorized, queue) for vectorized, part in split.items()]
         if len(self._launches) >= _MAX_REMEMBERED:
             self._launches = {}
