@@ -16,7 +16,7 @@ from torch import Tensor
 from apexjit.runtime.kernel import ceil_div, kernel, multiprocessors, power_of_two_above
 from apexjit.runtime.memory import read
 
-_WIDEST, _FORWARD_BYTES, _BACKWARD_BYTES, _PROGRAMS_PER_SM, _SHORTEST_RUN = 256, 8192, 2048, 16, 8
+_WIDEST, _FORWARD_BYTES, _BACKWARD_BYTES, _PROGRAMS_PER_SM, _SHORTEST_RUN = 256, 8192, 2048, 8, 8
 
 # Up to about this many rows, comparing every pair takes the GPU less time than torch's sort takes
 # the host.
@@ -45,9 +45,12 @@ def _forward(
     row = program // strips * ROWS + tl.arange(0, ROWS)[:, None]
     col = program % strips * COLS + tl.arange(0, COLS)[None, :]
     at, mask = row * width + col, (row < rows) & (col < width)
-    factor = read(factor_ptr, at, mask)
+    # Only the table is read more than once, so the cache is left to it.
+    factor = tl.load(factor_ptr + at, mask, other=0.0, eviction_policy="evict_first")
     index = _read_index(index_ptr, row, rows, entries)
-    tl.store(y_ptr + at, read(table_ptr, index * width + col, mask & (index >= 0)) * factor, mask)
+    entry_ptr = table_ptr + index * width + col
+    entry = tl.load(entry_ptr, mask & (index >= 0), other=0.0, eviction_policy="evict_last")
+    tl.store(y_ptr + at, entry.to(tl.float32) * factor.to(tl.float32), mask, cache_modifier=".cs")
 
 
 @kernel(counters=["rows", "entries"])

@@ -153,6 +153,7 @@ def backward(
             return _launch_backward(grad, table, factor, index, wants_factor)
     _check_backward(grad, table, factor, index)
     index = index.to(table.device)
+    dfactor = _product(table, grad, index) if wants_factor else None
     if unwatched_on_cpu(factor, grad):  # where `index_put` adds in any order, and slowly
         dtable = table.new_zeros(table.shape, dtype=wide_dtype(table))
         for factors, grads, rows in blocks(factor, grad, _wrapped(index, table)[:, None]):
@@ -162,7 +163,6 @@ def backward(
         # dtype loses its gradient.
         terms = _widened(grad) * factor
         dtable = terms.new_zeros(table.shape).index_put((index,), terms, accumulate=True)
-    dfactor = _product(table, grad, index) if wants_factor else None
     return dtable if dtable.dtype == table.dtype else dtable.to(table.dtype), dfactor
 
 
