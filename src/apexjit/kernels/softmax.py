@@ -108,7 +108,8 @@ def _backward(
     dy_ptr, y_ptr, dx_ptr, rows, width, scale,
     CAUSAL: tl.constexpr, TILED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    row = from_the_end().to(rows.dtype) * ROWS + tl.arange(0, ROWS)[:, None]
+    block = tl.program_id(0) if CAUSAL else from_the_end()  # long causal rows lose 3% backwards
+    row = block.to(rows.dtype) * ROWS + tl.arange(0, ROWS)[:, None]
     extent = _extent(row, rows, width, CAUSAL)
     diagonal = row % width if CAUSAL else None
     first = row.to(tl.int64) * width
@@ -151,7 +152,11 @@ def forward(
 ) -> None:
     """Fill `y`. It and `x` are contiguous; `mask` broadcasts to them and has contiguous rows."""
     width = x.shape[-1]
-    rows, shape = x.numel() // width, _shape(width, 1024 if causal else 2048)
+    # The diagonal takes registers, and so does a mask that cannot be read in vectors.
+    per_warp = 1024 if causal else 2048
+    if mask is not None and width % 8:
+        per_warp = 512 if 512 < width <= 4096 else 1024
+    rows, shape = x.numel() // width, _shape(width, per_warp)
     mask_layout = (None,) * 5 if mask is None else (*x.shape[1:3], *_broadcast_strides(mask))
     _forward(
         (ceil_div(rows, shape["ROWS"]),), x, mask, y, rows, width, scale, masked_score,
