@@ -72,6 +72,26 @@ def test_enough_rows_to_fill_a_gpu(kernel_device, rms, dtype, width):
         check(inputs(2**22 // width + 3, width, kernel_device, rms, dtype), rms)
 
 
+@pytest.mark.parametrize(("dtype", "weight_dtype"), [(BF16, BF16), (F16, F32), (F64, F64)])
+def test_a_large_rms_norm_on_a_cpu(dtype, weight_dtype):
+    check(inputs(300, 256, "cpu", True, dtype, weight_dtype), True, precision=dtype)
+
+
+def test_a_large_rms_norm_on_a_cpu_takes_batched_and_second_gradients():
+    def derivatives(function):
+        x, weight, _ = leaves(tensors)
+        y = function(x, weight)
+        batched = torch.autograd.grad(y, (x, weight), grads, True, is_grads_batched=True)
+        (dx,) = torch.autograd.grad(y, x, grads[0], create_graph=True)
+        return *batched, *torch.autograd.grad(dx.square().sum(), (x, weight))
+
+    tensors, grads = inputs(300, 256, "cpu", True, F64), torch.randn(2, 300, 256, dtype=F64)
+    torch.testing.assert_close(
+        derivatives(lambda x, weight: norm.normalize(x, (256,), weight, None, EPS, rms=True)),
+        derivatives(lambda x, weight: oracle(x, weight, None, True)),
+    )
+
+
 def test_one_column_gives_the_bias(device):
     x, weight, bias = leaves(inputs(5, 1, device, rms=False))
     y = norm.normalize(x, (1,), weight, bias, EPS)

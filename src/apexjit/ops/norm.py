@@ -23,6 +23,7 @@ from apexjit.ops.gradients import (
 )
 from apexjit.ops.tracing import being_transformed, operator
 from apexjit.runtime import fallback, kernels_forced, use_kernels
+from apexjit.runtime.backend import has_own_memory
 from apexjit.runtime.lazy import LazyModule
 from apexjit.runtime.replay import replayed
 
@@ -38,6 +39,8 @@ _TORCH_FUSES_RMS = torch.__version__ >= "2.9"
 _NATIVE_ELEMENTS_TRAINING = 2**24
 _NATIVE_ELEMENTS_INFERENCE = 2**22
 _NATIVE_WIDTH = 256  # torch gives each row a block, so a shorter row takes it no less time
+# On a CPU torch's RMS norm is still a chain, which from this size on trains more slowly than ours.
+_CHAINED_RMS_ELEMENTS = 2**16
 
 _layer_norm, _rms_norm = torch.layer_norm, torch.rms_norm
 _any_autocast = torch._C._is_any_autocast_enabled
@@ -73,6 +76,7 @@ def normalize(
         return twin(x, list(shape), weight, bias, eps, rms, dtype)
 
     dtype, size = x.dtype, x.numel()
+    unchained = rms and x.is_cpu and size >= _CHAINED_RMS_ELEMENTS and has_own_memory(x)
     if 0 < (width := prod(shape)) < _NATIVE_WIDTH:
         size = size // width * _NATIVE_WIDTH
     small = (
@@ -81,14 +85,14 @@ def normalize(
             or (size < _NATIVE_ELEMENTS_TRAINING and needs_graph(x, weight))
         )
         and (weight is None or weight.dtype is dtype)
-        and not (lean or kernels_forced() or (rms and not _TORCH_FUSES_RMS))
+        and not (lean or unchained or kernels_forced() or (rms and not _TORCH_FUSES_RMS))
     )
     if small and (bias is None or bias.dtype is dtype) and not _any_autocast():
         return _rms_norm(x, shape, weight, eps) if rms else _layer_norm(x, shape, weight, bias, eps)
 
     dtype = output_dtype(x, weight, rms, mixed, autocast_dtype(x))
     recording = needs_graph(x, weight, bias)
-    if small or being_transformed() or not (use_kernels(x) or (lean and recording)):
+    if small or being_transformed() or not (use_kernels(x) or ((lean or unchained) and recording)):
         return twin(x, list(shape), weight, bias, eps, rms, dtype)
     if recording:
         return _apply_norm(x, weight, bias, shape, eps, rms, dtype, lean)
