@@ -78,10 +78,10 @@ def test_an_interrupted_fetch_leaves_no_writer_and_no_files(mirror, tmp_path, mo
         raise KeyboardInterrupt
 
     monkeypatch.setattr(conda._logger, "info", interrupt)
-    others = multiprocessing.active_children()
+    others = set(multiprocessing.active_children())
     with pytest.raises(KeyboardInterrupt):
         download(tmp_path).fetch(mirror.installer)
-    assert multiprocessing.active_children() == others
+    assert set(multiprocessing.active_children()) <= others
     assert list((tmp_path / "cache").iterdir()) == []
 
 
