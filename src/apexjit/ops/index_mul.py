@@ -153,6 +153,7 @@ def backward(
             return _launch_backward(grad, table, factor, index, wants_factor)
     _check_backward(grad, table, factor, index)
     index = index.to(table.device)
+    # First, since a bad index gives an IndexError here and a RuntimeError in `index_add_`.
     dfactor = _product(table, grad, index) if wants_factor else None
     if unwatched_on_cpu(factor, grad):  # where `index_put` adds in any order, and slowly
         dtable = table.new_zeros(table.shape, dtype=wide_dtype(table))

@@ -221,7 +221,7 @@ def _twin_backward(grad: Tensor, y: Tensor, scale: float, causal: bool) -> Tenso
     def gradient(y: Tensor, grad: Tensor) -> Tensor:
         grad = grad.to(dtype=wide, copy=causal)
         if causal:
-            grad.tril_(y.shape[-1] - y.shape[-2])
+            grad = _tril_(grad, y.shape[-1] - y.shape[-2])
         y = y.to(dtype=wide).contiguous()  # torch 2.4 assumes so on a CPU, without a check
         return torch._softmax_backward_data(grad, y, -1, wide).mul_(scale)
 

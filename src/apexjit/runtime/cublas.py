@@ -155,7 +155,7 @@ class _Product(driver.Launchable):
             _library().cublasLtMatmulDescSetAttribute,
             *(self._operation, _BIAS_POINTER, byref(bias), c_size_t(sizeof(bias))),
         )
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # threads share that buffer, and the operation's bias
 
     def _create(self, kind: str, args: Sequence[object], attributes: dict[int, Any]) -> c_void_p:
         _call(f"{kind}Create", byref(created := c_void_p()), *args)

@@ -198,6 +198,9 @@ def test_an_index_out_of_range_raises_on_the_cpu(bad):
     index[2] = bad
     with pytest.raises(IndexError):
         index_mul_2d(table, factor, index)
+    gradients = torch.zeros_like(table), torch.zeros_like(factor)
+    with pytest.raises(IndexError):
+        fused_index_mul_2d.float_backward(*gradients, factor, table, factor, index)
 
 
 @pytest.mark.gpu
