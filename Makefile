@@ -1,12 +1,12 @@
 # Each target first sets up the environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
-TORCH ?= torch==2.13.0
+TORCH ?= torch
 BIN := $(VENV)/bin
 PYTEST_ARGS ?= -n auto --maxprocesses 8 --dist worksteal
-VERSION_VENVS ?= .venvs
+OLDEST_VENV ?= .venvs/oldest
 
-.PHONY: demo test test-slow test-versions test-oldest test-newest lint docs conda
+.PHONY: demo test test-slow test-oldest lint docs conda
 
 demo: $(VENV)/.installed
 	$(BIN)/apexjit demo
@@ -18,18 +18,11 @@ test-slow: $(VENV)/.tools
 	$(BIN)/pip install -q -e '.[examples]'
 	$(BIN)/pytest -m slow
 
-test-versions: test-oldest test-newest
-
-# These need uv. They take the CUDA build of torch, and so its own Triton: some 5 GB each.
-test-oldest: STACK_PYTHON := 3.10
-# Triton 3.0's interpreter loads wrong values under NumPy 2.
-test-oldest: STACK := torch==2.4.0 'numpy<2'
-test-newest: STACK_PYTHON := 3.15
-test-newest: STACK := torch
-test-oldest test-newest: test-%:
-	uv venv -q --allow-existing --python $(STACK_PYTHON) $(VERSION_VENVS)/$*
-	uv pip install -q --upgrade --python $(VERSION_VENVS)/$* $(STACK) -e '.[test]'
-	$(VERSION_VENVS)/$*/bin/pytest $(PYTEST_ARGS)
+# Needs uv. Triton 3.0's interpreter loads wrong values under NumPy 2.
+test-oldest:
+	uv venv -q --allow-existing --python 3.10 $(OLDEST_VENV)
+	uv pip install -q --upgrade --python $(OLDEST_VENV) torch==2.4.0 'numpy<2' -e '.[test]'
+	$(OLDEST_VENV)/bin/pytest $(PYTEST_ARGS)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check
@@ -56,5 +49,5 @@ $(VENV)/.installed: pyproject.toml
 # A CPU build of torch brings no Triton, whose interpreter and compiler test the kernels.
 $(VENV)/.tools: $(VENV)/.installed
 	$(BIN)/pip install -q -e '.[test,lint]'
-	$(BIN)/pip show -q triton || $(BIN)/pip install -q 'triton==3.6.0; sys_platform == "linux"'
+	$(BIN)/pip show -q triton || $(BIN)/pip install -q 'triton; sys_platform == "linux"'
 	touch $@

@@ -21,16 +21,16 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        command: [.ci/run, make test-oldest, make test-newest]
+        command: [.ci/run, make test-oldest]
     steps:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       - run: pipx install uv
-      - name: Make room for several CUDA builds of torch
+      - name: Make room for a CUDA build of torch
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: ${{ matrix.command }}
 

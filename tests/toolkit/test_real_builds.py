@@ -20,6 +20,7 @@ from apexjit.doctor.live import compilers, toolkits
 pytestmark = [pytest.mark.slow, pytest.mark.compiler, pytest.mark.timeout(900)]
 
 SAMPLE = Path(apexjit.doctor.__file__).with_name("sample")
+THEIR_PYTHON = ">=3.10,<3.15"  # those that the older torches here were built for
 USE_SAMPLE = (
     "import torch, apexjit_sample as s; print(s.add_one(torch.ones(2)).tolist(), s.__file__)"
 )
@@ -29,7 +30,7 @@ USE_SAMPLE = (
 def environment(folder, torch, *venv_options):
     uv = [sys.executable, "-m", "uv", "--quiet", "--no-cache"]
     try:
-        subprocess.run([*uv, "venv", "-p", sys.executable, *venv_options, folder], check=True)
+        subprocess.run([*uv, "venv", "-p", THEIR_PYTHON, *venv_options, folder], check=True)
         subprocess.run([*uv, "pip", "install", "-p", folder, torch], check=True)
         yield folder / "bin/python"
     finally:

@@ -9,9 +9,9 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer.module import Float16Module
-from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -33,6 +33,7 @@ def let_the_cpu_answer_to_cuda():
     torch.zeros, torch.ones, torch.tensor = map(on_cpu, (torch.zeros, torch.ones, torch.tensor))
     torch.Tensor.type = type_name
     torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.current_stream = torch.cpu.current_stream
     tensor_parallel.random.initialize_rng_tracker(inference_rng_tracker=True)
 
 
