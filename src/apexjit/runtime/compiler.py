@@ -15,6 +15,8 @@ from triton.compiler import ASTSource
 
 _VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 _OPTIONS = ("num_warps", "num_stages", "maxnreg", "debug")
+# Triton 3.9 warns unless told whether to fuse multiplies and adds, and 3.10 is to stop doing so.
+COMMON_OPTIONS = {"enable_fp_fusion": True}
 _STRUCT_CODES = {"i32": "i", "i64": "q", "fp32": "f"}  # anything else is a pointer
 
 
@@ -39,7 +41,7 @@ def compile_kernel(
     options = {name: value for name, value in constants.items() if name in _OPTIONS}
     constexprs = {name: value for name, value in constants.items() if name not in _OPTIONS}
     source = _source(function, arguments, constexprs)
-    compiled = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
+    compiled = triton.compile(source, GPUTarget("cuda", arch, 32), options | COMMON_OPTIONS)
     metadata = compiled.metadata
     if any(getattr(metadata, f"{use}_scratch_size", 0) for use in ("global", "profile")):
         raise NotImplementedError("the kernel needs scratch memory")

@@ -10,7 +10,7 @@ import triton
 
 from apexjit.runtime import driver
 from apexjit.runtime.backend import PLAIN_TENSORS, KernelError, has_own_memory, route
-from apexjit.runtime.compiler import Argument, Binary, compile_kernel
+from apexjit.runtime.compiler import COMMON_OPTIONS, Argument, Binary, compile_kernel
 
 _POINTER_TYPES = {
     torch.float64: "*fp64",
@@ -96,7 +96,7 @@ class Kernel:
         """Triton's public launch: slower, and it needs a C compiler. Also its interpreter."""
         driver.note_foreign_launch()
         with torch.cuda.device_of(args[0]):
-            self._jit[tuple(grid)](*args, **constants)
+            self._jit[tuple(grid)](*args, **constants, **COMMON_OPTIONS)
 
     def _load_variant(
         self, key: tuple[object, ...], args: Sequence[Any], constants: Mapping[str, object]
