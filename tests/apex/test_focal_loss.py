@@ -173,3 +173,16 @@ def test_more_than_two_billion_logits(kernel_device, classes):
     expected, expected_dx = agrees(x[-8:], labels[-8:], *others, grad=grad)
     assert_matches(loss, expected)
     assert torch.equal(dx[-8:], expected_dx)
+
+
+@pytest.mark.parametrize(("gamma", "smoothing"), [(0, 0), (2, 0), (0.5, 0.2)])
+@pytest.mark.parametrize("mask", [-torch.inf, torch.finfo(F32).min])
+def test_a_masked_class_adds_nothing(device, mask, gamma, smoothing):
+    x, _, positives = batch(device, 4, 8)
+    x[:, 7], labels = mask, torch.tensor([-1, 0, 3, 6], device=device)
+
+    def results(classes):
+        settings = labels, positives, classes, 0.25, gamma, smoothing
+        return unary.value_and_gradient(lambda x: focal_loss(x, *settings), x, positives[0])[:2]
+
+    torch.testing.assert_close(results(8), results(7))

@@ -52,7 +52,8 @@ def _vectors(
         counted, positive = counted | next_counted, positive | next_positive
     counted, positive = (counted[:, None] & 1 << lane) != 0, (positive[:, None] & 1 << lane) != 0
 
-    z = tl.where(positive, -x, x)
+    # A class may be masked with -inf, which times a zero smoothing or gamma would be NaN.
+    z = tl.maximum(tl.where(positive, -x, x), -1e30, tl.PropagateNan.ALL)
     softplus_tail = _log1p(exp(-tl.abs(z)))
     log_p = tl.minimum(z, 0.0) - softplus_tail
     entropy = tl.maximum(z, 0.0) + softplus_tail - 0.5 * smoothing * z

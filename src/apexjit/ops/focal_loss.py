@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 from apexjit.ops.blocks import blocks, blockwise
 from apexjit.ops.dtypes import wide_dtype
 from apexjit.ops.gradients import differentiable_backward, eager_apply, needs_graph, one_per_input
-from apexjit.ops.tracing import being_transformed, operator
+from apexjit.ops.tracing import being_transformed, operator, under_compile
 from apexjit.runtime import fallback, use_kernels
 from apexjit.runtime.lazy import LazyModule
 from apexjit.runtime.replay import replayed
@@ -22,6 +22,7 @@ from apexjit.runtime.replay import replayed
 _kernels = LazyModule("apexjit.kernels.focal_loss")
 
 IGNORED = -2  # the label of a row with no loss; other negative labels mean background
+_OUT_OF_FOCUS = -1e4  # a lower logit, such as a mask's -inf, has no weight left
 
 
 class Settings(NamedTuple):
@@ -37,7 +38,7 @@ def settings(real_classes: int, alpha: float, gamma: float, smoothing: float) ->
 
 def focal_loss(x: Tensor, labels: Tensor, positives: Tensor, settings: Settings) -> Tensor:
     """The differentiable entry point. Only `x` gets a gradient."""
-    if is_compiling():
+    if under_compile():
         return FocalLoss.apply(x, labels, positives, settings)
     if being_transformed():
         return _twin(x, labels, positives, settings)
@@ -189,7 +190,7 @@ def _elements(x: Tensor, labels: Tensor, settings: Settings, sign: int) -> tuple
     wrong = z.sigmoid().clamp(min=torch.finfo(z.dtype).tiny)  # a root has no derivative at zero
     entropy = F.softplus(z, threshold=40)
     if smoothing:
-        entropy = entropy.sub(z, alpha=smoothing / 2)
+        entropy = entropy.sub(z.clamp(min=_OUT_OF_FOCUS) if gamma else z, alpha=smoothing / 2)
     usual = torch.full_like(labelled, 1 - alpha).masked_fill(ignored, 0)
     weight = usual.expand_as(z).scatter(-1, at, usual.where(background, sign * alpha))
     return wrong, entropy, weight * wrong**gamma

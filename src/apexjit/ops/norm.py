@@ -21,7 +21,7 @@ from apexjit.ops.gradients import (
     needs_graph,
     one_per_input,
 )
-from apexjit.ops.tracing import being_transformed, operator
+from apexjit.ops.tracing import being_transformed, operator, under_compile
 from apexjit.runtime import fallback, kernels_forced, use_kernels
 from apexjit.runtime.backend import has_own_memory
 from apexjit.runtime.lazy import LazyModule
@@ -70,7 +70,8 @@ def normalize(
     """Normalize over the trailing `shape`. With `lean`, backward keeps the output and not `x`."""
     if is_compiling():
         dtype = output_dtype(x, weight, rms, mixed, autocast_dtype(x))
-        if lean or kernels_forced():  # torch 2.4 cannot carry a `torch.Size` into backward
+        if (lean or kernels_forced()) and under_compile():
+            # torch 2.4 cannot carry a `torch.Size` into backward.
             return Norm.apply(x, weight, bias, tuple(shape), eps, rms, dtype, lean)
         # Inductor fuses the twin with its neighbours, which beats a kernel on its own.
         return twin(x, list(shape), weight, bias, eps, rms, dtype)

@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 from apexjit.ops.blocks import blockwise
 from apexjit.ops.dtypes import wide_dtype
 from apexjit.ops.gradients import eager_apply, needs_graph, one_per_input
-from apexjit.ops.tracing import being_transformed, operator
+from apexjit.ops.tracing import being_transformed, operator, under_compile
 from apexjit.runtime import fallback, use_kernels
 from apexjit.runtime.lazy import LazyModule
 from apexjit.runtime.replay import replayed
@@ -120,7 +120,7 @@ def _check_lengths(starts: Tensor, tokens: int, positions: int) -> None:
 
 def rotate(x: Tensor, rotation: Rotation, transposed: bool = False) -> Tensor:
     """The differentiable entry point. The tables get no gradient."""
-    if is_compiling():
+    if under_compile():
         return Rotate.apply(x, rotation, transposed)
     if being_transformed():
         return _twin(x, rotation, transposed)
@@ -188,7 +188,7 @@ def forward(
     transposed: bool,
 ) -> Tensor:
     """The bare pass, for `x` and the fields of its `Rotation`."""
-    if starts is not None and starts.is_cpu:
+    if starts is not None and starts.is_cpu and not is_compiling():
         _check_lengths(starts, x.shape[0], table.shape[0])
         starts = starts.to(x.device)
     fields = table, sin, across_cos, across_sin, starts, image_width, batch_major

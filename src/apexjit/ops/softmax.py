@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 from apexjit.ops.blocks import blocks, blockwise, is_worth_cutting, unwatched_on_cpu
 from apexjit.ops.dtypes import wide_dtype
 from apexjit.ops.gradients import eager_apply, needs_graph, one_per_input
-from apexjit.ops.tracing import being_transformed, operator
+from apexjit.ops.tracing import being_transformed, operator, under_compile
 from apexjit.runtime import fallback, use_kernels
 from apexjit.runtime.lazy import LazyModule
 from apexjit.runtime.replay import replayed
@@ -28,7 +28,7 @@ _FEW_SCORES = 2**13  # one slow operator beats five quick ones below this
 
 def softmax(x: Tensor, mask: Tensor | None, scale: float, causal: bool = False) -> Tensor:
     """The softmax of `x * scale` over the last dimension, with true in `mask` hiding a score."""
-    if is_compiling():
+    if under_compile():
         return Softmax.apply(x, mask, scale, causal)
     if being_transformed():
         return twin(x, mask, float(scale), causal)

@@ -8,6 +8,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from apexjit.runtime.backend import is_exporting
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _library = torch.library.Library("apexjit", "FRAGMENT")
@@ -30,7 +32,9 @@ def operator(schema: str, fake: Callable[..., Any]) -> Callable[[F], F]:
 
         @wraps(function)
         def call(*args: Any) -> Any:
-            return registered(*map(_constant, args)) if is_compiling() else function(*args)
+            if under_compile():
+                return registered(*map(_constant, args))
+            return function(*args)
 
         return cast(F, call)
 
@@ -46,10 +50,16 @@ def _constant(value: Any) -> Any:
     return guard_scalar(value)
 
 
+def under_compile() -> bool:
+    """False for `torch.export`, which drops a Function's backward pass, and so needs the twin."""
+    return is_compiling() and not is_exporting()
+
+
 def being_transformed() -> bool:
-    """Whether `jit.trace`, `torch.func` or forward-mode AD is watching. Each needs the twin."""
+    """Whether a trace, an export, `torch.func` or forward AD is watching. Each needs the twin."""
     return (
-        torch._C._is_tracing()
+        is_exporting()  # first, since a strict export cannot trace the others
+        or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     )

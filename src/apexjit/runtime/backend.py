@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
@@ -60,6 +60,19 @@ def kernels_forced() -> bool:
     return _backend == "triton"
 
 
+def _exporting_flag() -> bool:
+    return torch.compiler._is_exporting_flag  # type: ignore[attr-defined]
+
+
+# Where torch has that flag, its public function can be true under `torch.compile` too. Before
+# torch 2.7 there is neither.
+is_exporting: Callable[[], bool] = (
+    _exporting_flag
+    if hasattr(torch.compiler, "_is_exporting_flag")
+    else getattr(torch.compiler, "is_exporting", lambda: False)
+)
+
+
 def has_own_memory(tensor: torch.Tensor) -> bool:
     """False for wrappers such as DTensor and FakeTensor, whose address means nothing."""
     kind = type(tensor)
@@ -69,6 +82,8 @@ def has_own_memory(tensor: torch.Tensor) -> bool:
 def use_kernels(tensor: torch.Tensor) -> bool:
     """Whether work on this tensor goes to a kernel rather than to the twin."""
     if _backend == "torch" or tensor.dtype is torch.float64 or not has_own_memory(tensor):
+        return False
+    if is_exporting():
         return False
     if not tensor.is_cuda:
         return INTERPRETING and _backend == "triton" and tensor.is_cpu
