@@ -208,6 +208,11 @@ class _Shape(NamedTuple):
     stages: int = 1
     tail: bool = False
 
+    @property
+    def registers(self) -> int | None:
+        """All that 16 warps can have. Left to itself, ptxas may give them 32 and spill the rest."""
+        return 128 if self.warps == 16 else None
+
 
 def _forward_shape(width: int) -> _Shape:
     cols = power_of_two_above(width)
@@ -297,6 +302,7 @@ def backward(
         RMS=rms, LEAN=lean, DWEIGHT=dweight is not None, DBIAS=dbias is not None,
         ROWS=shape.rows, COLS=shape.cols, TAIL=shape.tail, STAGES=shape.stages,
         HOLD_GAIN=tiles > 1 or width <= _WIDEST_HELD_GAIN, num_warps=shape.warps,
+        maxnreg=shape.registers,
     )  # fmt: skip
     if partials is not None:
         sum_columns(partials, *wanted)
