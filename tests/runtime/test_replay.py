@@ -128,7 +128,7 @@ def test_a_call_that_also_launches_through_triton_is_never_replayed():
     from apexjit.runtime.kernel import Kernel
 
     kernel = Kernel.__new__(Kernel)
-    kernel._jit = {(1,): lambda y: ctypes.memset(y.data_ptr(), 0, 4)}
+    kernel._jit = {(1,): lambda y, **options: ctypes.memset(y.data_ptr(), 0, 4)}
 
     def body(x):
         y, _ = copy_into(torch.empty_like(x), x)

@@ -24,6 +24,7 @@ _SWEEP_COUNTERS = ["outer", "blocks", "splits"]
 # Measured on an H200. Three stages of loads in flight took a tenth off the time of one.
 _TILE, _STAGES = 2048, 3
 _MOST_CHANNELS_LAST = 64  # wider tiles leave more partial rows to merge
+_SHORT_RUN = 256  # for planes that fit long runs or vectors badly: up to twice as fast on an H100
 _REDUCTIONS_PER_SM = 4  # all resident at once, so that together they sweep memory in order
 _BLOCKS_PER_MAP = 4  # to repay loading the per-channel factors
 
@@ -309,16 +310,23 @@ def _input_gradient(
 Sizes = tuple[int, int, int, int]  # samples, outer, channels, inner
 
 
+def _positions_in_a_tile(channels: int, inner: int) -> int:
+    if inner == 1:
+        return _TILE // min(power_of_two_above(channels), _MOST_CHANNELS_LAST)
+    longest = min(max(power_of_two_above(inner), 32), _TILE)
+    idle_lanes = -inner % longest
+    if inner % 8 == 0 and idle_lanes <= inner // 8:
+        return longest
+    return min(longest, max(_SHORT_RUN, _TILE // power_of_two_above(channels)))
+
+
 @lru_cache(4096)
 def _sweep(
     sizes: Sizes, device: torch.device, reduces: bool
 ) -> tuple[tuple[int], tuple[Any, ...], dict[str, Any]]:
     """The grid, the trailing arguments and the constants of a kernel that visits every element."""
     samples, outer, channels, inner = sizes
-    if inner == 1:
-        positions = _TILE // min(power_of_two_above(channels), _MOST_CHANNELS_LAST)
-    else:
-        positions = min(max(power_of_two_above(inner), 32), _TILE)
+    positions = _positions_in_a_tile(channels, inner)
     columns = samples * ceil_div(channels, _TILE // positions)
     blocks = ceil_div(outer * inner, positions)
     if reduces:
