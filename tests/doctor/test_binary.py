@@ -5,6 +5,7 @@ import struct
 import subprocess
 
 import pytest
+from elftools.elf.elffile import ELFFile
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -149,3 +150,34 @@ def test_no_damaged_file_crashes_the_reader(sound_module, tmp_path, data):
         assert elf.read_module(path).path == path
     except InputError as refusal:
         assert "damaged" in str(refusal)
+
+
+def overwrite(path, section, place, value):
+    """Put a word at `place(offset of the section's header, the section)`."""
+    with path.open("r+b") as stream:
+        file = ELFFile(stream)
+        index = file.get_section_index(section)
+        stream.seek(place(file["e_shoff"] + index * file["e_shentsize"], file.get_section(index)))
+        stream.write(struct.pack("<I", value))
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize("section", [".gnu.version_r", ".gnu.version_d"])
+def test_a_wrong_count_of_versions_changes_nothing(tmp_path, section):
+    path = shared_object(tmp_path / "ops.so", needing("puts"), "-w", "-Wl,--default-symver")
+    sound = elf.read_module(path), elf.read_library(path, {"call"})
+    overwrite(path, section, lambda header, _: header + 44, 2**31)  # sh_info
+    assert (elf.read_module(path), elf.read_library(path, {"call"})) == sound
+
+
+@pytest.mark.timeout(30)
+def test_a_hash_table_that_runs_in_a_circle_is_refused(tmp_path):
+    path = shared_object(tmp_path / "ops.so", needing("puts"), "-w", "-Wl,--hash-style=sysv")
+    assert elf.read_library(path, {"call", "absent"}).provides == {"call"}
+
+    def second_link(_, table):
+        return table["sh_offset"] + 4 * (2 + table.params["nbuckets"] + 1)
+
+    overwrite(path, ".hash", second_link, 1)
+    with pytest.raises(InputError, match="damaged"):
+        elf.read_library(path, {"absent"})

@@ -61,6 +61,14 @@ def test_troubleshooting_page_is_up_to_date():
     assert script["PAGE"].read_text(encoding="utf-8") == script["page"]()
 
 
-@pytest.mark.parametrize(("torch", "runs"), [("2.1", False), ("2.9", True)])
+@pytest.mark.parametrize(("torch", "runs"), [("2.14", False), ("2.15", True)])
 def test_a_python_newer_than_the_table_is_offered_no_old_torch(torch, runs):
     assert releases.has_wheel_for(Version(torch), Version("3.99.1")) is runs
+
+
+@pytest.mark.parametrize(
+    ("python", "has", "lacks"), [("3.10", "2.14", "2.15"), ("3.15", "2.15", "2.14")]
+)
+def test_a_python_is_offered_only_torches_that_were_built_for_it(python, has, lacks):
+    assert releases.has_wheel_for(Version(has), Version(python))
+    assert not releases.has_wheel_for(Version(lacks), Version(python))

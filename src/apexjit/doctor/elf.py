@@ -65,8 +65,7 @@ def read_module(path: Path) -> Module:
             ),
             needed_versions={
                 library.name: tuple(version.name for version in versions)
-                for table in elf.iter_sections("SHT_GNU_verneed")
-                for library, versions in table.iter_versions()
+                for library, versions in _versions(elf, "SHT_GNU_verneed", "vn_next")
             },
             archs=tuple(sorted(arch for kind, arch in code if kind == _MACHINE_CODE)),
             ptx_archs=tuple(sorted(arch for kind, arch in code if kind == _PTX)),
@@ -77,7 +76,7 @@ def read_module(path: Path) -> Module:
 def read_library(path: Path, wanted: set[str]) -> Library:
     """Symbols are looked up by hash, as the loader does: listing torch's would take seconds."""
     with _opened(path) as elf:
-        tables = [*elf.iter_sections("SHT_GNU_HASH"), *elf.iter_sections("SHT_HASH")][:1]
+        tables = [*elf.iter_sections("SHT_GNU_HASH")] or [*_old_hash_tables(elf)]
         found = (table.get_symbol(name) for table in tables for name in wanted)
         return Library(
             *_dependencies(elf, path),
@@ -85,9 +84,7 @@ def read_library(path: Path, wanted: set[str]) -> Library:
                 each.name for each in found if each and each["st_shndx"] != "SHN_UNDEF"
             ),
             versions=frozenset(
-                next(names).name
-                for table in elf.iter_sections("SHT_GNU_verdef")
-                for _, names in table.iter_versions()
+                next(names).name for _, names in _versions(elf, "SHT_GNU_verdef", "vd_next")
             ),
         )
 
@@ -111,6 +108,23 @@ def _opened(path: Path) -> Iterator[Any]:
             AssertionError, AttributeError, LookupError, TypeError, MemoryError,
             RuntimeError) as error:  # fmt: skip
         raise InputError(f"{path} is damaged or cut short: it cannot be read as ELF.") from error
+
+
+def _versions(elf: Any, kind: str, link: str) -> Iterator[tuple[Any, Iterator[Any]]]:
+    """Up to the entry with no successor: given a wrong count, pyelftools would repeat that one."""
+    for table in elf.iter_sections(kind):
+        for entry, names in table.iter_versions():
+            yield entry, names
+            if not entry[link]:
+                break
+
+
+def _old_hash_tables(elf: Any) -> Iterator[Any]:
+    for table in elf.iter_sections("SHT_HASH"):
+        links = list(filter(None, [*table.params["buckets"], *table.params["chains"]]))
+        if len(set(links)) < len(links):
+            raise ELFError("a lookup could run in a circle")
+        yield table
 
 
 def _dependencies(elf: Any, path: Path) -> tuple[tuple[str, ...], tuple[Path, ...]]:
