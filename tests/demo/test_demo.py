@@ -26,6 +26,10 @@ def test_it_learns_the_default_text_and_reports_how():
     assert ("Triton kernels" if torch.cuda.is_available() else "torch operations") in result.stdout
 
 
+def test_the_default_text_has_no_padding_or_rules_to_get_stuck_in():
+    assert not re.search(r"   |---|===", text.python_reference())
+
+
 def test_a_short_file_trains_and_its_name_stays_text(tmp_path):
     path = tmp_path / "[red]a\x1b[2J.txt"
     path.write_text(STORY, "utf-8")

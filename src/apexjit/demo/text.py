@@ -1,5 +1,6 @@
 """The text to learn from. Imports no torch, so that a bad file is reported at once."""
 
+import re
 import unicodedata
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,8 @@ def python_reference() -> str:
         from pydoc_data.topics import topics
     except ImportError:
         raise UnusableText("This Python has no pydoc_data. Name a text file instead.") from None
-    return "\n".join(dict.fromkeys(topics.values()))
+    # A small model that enters the padding or the rules of a table never finds its way out.
+    return re.sub(r"([ *=-])\1{2,}", r"\1", "\n".join(dict.fromkeys(topics.values())))
 
 
 def read(path: Path) -> str:
