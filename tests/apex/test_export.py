@@ -70,7 +70,9 @@ LAYERS = {
 }
 # A strict export runs any Function without gradients, and these are called as Functions.
 FUNCTIONS = "fast norm function", "cross-entropy"
-CASES = [(name, False) for name in LAYERS] + [(n, True) for n in LAYERS if n not in FUNCTIONS]
+CASES = [(name, False) for name in LAYERS]
+if torch.__version__ >= "2.11":
+    CASES += [(name, True) for name in LAYERS if name not in FUNCTIONS]
 
 
 @pytest.mark.parametrize(("name", "strict"), CASES)
@@ -82,3 +84,17 @@ def test_an_exported_layer_gives_the_same_values_and_gradients(device, name, str
     torch.testing.assert_close(got, expected)
     grad = torch.randn_like(expected)
     torch.testing.assert_close(*(torch.autograd.grad(y, x, grad) for y in (got, expected)))
+
+
+def test_packed_rope_exports_for_any_number_of_tokens(device):
+    layer, tokens = LAYERS["packed rope"]().to(device), torch.export.Dim("tokens")
+    x, longer = torch.randn(8, 8, device=device), torch.randn(11, 8, device=device)
+    program = torch.export.export(layer, (x,), dynamic_shapes=[{0: tokens}], strict=False)
+    torch.testing.assert_close(program.module()(longer), layer(longer))
+
+
+def test_a_padded_row_of_an_exported_loss_may_hold_anything(device):
+    layer, x = LAYERS["cross-entropy"]().to(device), torch.randn(8, 8, device=device)
+    layer.tensor0[0], x[0] = 0, -torch.inf
+    exported = torch.export.export(layer, (x.requires_grad_(),), strict=False).module()
+    torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (exported, layer)))

@@ -175,7 +175,7 @@ def test_more_than_two_billion_logits(kernel_device, classes):
     assert torch.equal(dx[-8:], expected_dx)
 
 
-@pytest.mark.parametrize(("gamma", "smoothing"), [(0, 0), (2, 0), (0.5, 0.2)])
+@pytest.mark.parametrize(("gamma", "smoothing"), [(0, 0), (2, 0), (0.5, 0.2), (0.05, 0.1)])
 @pytest.mark.parametrize("mask", [-torch.inf, torch.finfo(F32).min])
 def test_a_masked_class_adds_nothing(device, mask, gamma, smoothing):
     x, _, positives = batch(device, 4, 8)

@@ -21,6 +21,7 @@ from apexjit.ops.dtypes import wide_dtype
 from apexjit.ops.gradients import differentiable_backward, one_per_input
 from apexjit.ops.tracing import operator
 from apexjit.runtime import fallback, use_kernels
+from apexjit.runtime.backend import is_exporting
 from apexjit.runtime.lazy import LazyModule
 from apexjit.runtime.replay import replayed
 
@@ -142,7 +143,7 @@ def _twin(
     _check(x, labels)
     safe, known, counted = _classify(labels, x.shape[1], padding)
     x = x.to(wide_dtype(x))
-    if torch.is_grad_enabled():  # or a NaN in an ignored row would reach its gradient
+    if torch.is_grad_enabled() or is_exporting():  # or an ignored row's NaN reaches its gradient
         x = x if padding is None else x.where(counted[:, None], 0)
     log_p = x.log_softmax(1)
     losses = -log_p.gather(1, safe)[:, 0]

@@ -22,7 +22,7 @@ from apexjit.runtime.replay import replayed
 _kernels = LazyModule("apexjit.kernels.focal_loss")
 
 IGNORED = -2  # the label of a row with no loss; other negative labels mean background
-_OUT_OF_FOCUS = -1e4  # a lower logit, such as a mask's -inf, has no weight left
+_LOWEST_LOGIT = -1e30  # stands for a mask's -inf, which times a weight of zero would be NaN
 
 
 class Settings(NamedTuple):
@@ -190,10 +190,13 @@ def _elements(x: Tensor, labels: Tensor, settings: Settings, sign: int) -> tuple
     wrong = z.sigmoid().clamp(min=torch.finfo(z.dtype).tiny)  # a root has no derivative at zero
     entropy = F.softplus(z, threshold=40)
     if smoothing:
-        entropy = entropy.sub(z.clamp(min=_OUT_OF_FOCUS) if gamma else z, alpha=smoothing / 2)
+        z = z.clamp(min=_LOWEST_LOGIT)
+        entropy = entropy.sub(z, alpha=smoothing / 2)
+    # Smoothing makes the entropy grow as `wrong` vanishes, so its clamp would then show.
+    focus = (gamma * F.logsigmoid(z)).exp() if smoothing else wrong**gamma
     usual = torch.full_like(labelled, 1 - alpha).masked_fill(ignored, 0)
     weight = usual.expand_as(z).scatter(-1, at, usual.where(background, sign * alpha))
-    return wrong, entropy, weight * wrong**gamma
+    return wrong, entropy, weight * focus
 
 
 def _real(x: Tensor, settings: Settings) -> Tensor:

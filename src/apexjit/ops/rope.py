@@ -148,7 +148,7 @@ _apply = eager_apply(Rotate)
 
 
 def forward_and_save(ctx: Any, x: Tensor, rotation: Rotation, transposed: bool = False) -> Tensor:
-    ctx.save_for_backward(*rotation[:5])
+    ctx.save_for_backward(*tuple(rotation)[:5])  # torch 2.7 cannot compile a NamedTuple's slice
     ctx.layout, ctx.transposed = (rotation.image_width, rotation.batch_major), transposed
     return forward(x, *rotation, transposed)
 
@@ -213,10 +213,10 @@ def _twin(x: Tensor, rotation: Rotation, transposed: bool) -> Tensor:
     if starts is None:
         _turn(x, y, 0, table, sin, transposed)
         return y
-    token, starts = torch.arange(len(x), device=x.device), starts.to(x.device, torch.int64)
+    token, starts = torch.arange(x.shape[0], device=x.device), starts.to(x.device, torch.int64)
     position = token - starts[torch.searchsorted(starts.contiguous(), token, right=True) - 1]
-    placed = (position >= 0) & (position < len(table)) & (token < starts[-1])
-    if len(table):
+    placed = (position >= 0) & (position < table.shape[0]) & (token < starts[-1])
+    if table.shape[0]:
         _turn(x, y, 0, table[position * placed, 0], None, transposed)
     return y.where(placed[:, None, None], x).contiguous()
 
