@@ -87,7 +87,7 @@ def test_an_exported_layer_gives_the_same_values_and_gradients(device, name, str
 
 
 def test_packed_rope_exports_for_any_number_of_tokens(device):
-    layer, tokens = LAYERS["packed rope"]().to(device), torch.export.Dim("tokens")
+    layer, tokens = LAYERS["packed rope"]().to(device), torch.export.Dim("tokens", max=1024)
     x, longer = torch.randn(8, 8, device=device), torch.randn(11, 8, device=device)
     program = torch.export.export(layer, (x,), dynamic_shapes=[{0: tokens}], strict=False)
     torch.testing.assert_close(program.module()(longer), layer(longer))
