@@ -79,12 +79,20 @@ def test_the_nearest_minor_version_comes_with_a_warning(machine):
     assert "apexjit env --install" in result.stderr or "`conda` extra" in result.stderr
 
 
-def test_another_major_version_is_never_taken_and_a_torch_for_it_is_named(machine):
+@pytest.mark.parametrize(
+    ("version", "words"),
+    [("3.12.3", "torch 2.9 built for CUDA 13.0"), ("3.15.1", "but not for Python 3.15.1")],
+)
+def test_another_major_version_is_never_taken_and_a_torch_for_it_is_named(
+    machine, monkeypatch, version, words
+):
     machine.torch("2.0.1+cu117", "11.7")
-    machine.toolkit("13.0")  # whose first torch has wheels for every Python that runs these tests
+    machine.toolkit("13.0")
+    python = replace(machine.inspect(), version=Version(version))
+    monkeypatch.setattr(interpreter, "inspect", lambda _: python)
     report = answer(machine, "env", "--install", "--allow-minor-mismatch", status=1)
     assert report["cause"] == "cuda-major-mismatch"
-    assert "torch 2.9 built for CUDA 13.0" in advice(report)
+    assert words in advice(report)
 
 
 def test_a_failure_gives_the_shell_nothing_to_evaluate(machine):
