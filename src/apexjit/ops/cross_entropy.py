@@ -122,7 +122,7 @@ def forward(
     x: Tensor, labels: Tensor, smoothing: float, padding: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's loss, peak and excess. The last two mean nothing where the label is `padding`."""
-    if labels.is_cpu and padding is not None and not is_compiling():
+    if labels.is_cpu and padding is not None and not is_exporting():
         _reject_unknown(x, labels, padding)
     if use_kernels(x):
         with fallback:

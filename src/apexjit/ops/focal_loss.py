@@ -192,8 +192,9 @@ def _elements(x: Tensor, labels: Tensor, settings: Settings, sign: int) -> tuple
     if smoothing:
         z = z.clamp(min=_LOWEST_LOGIT)
         entropy = entropy.sub(z, alpha=smoothing / 2)
-    # Smoothing makes the entropy grow as `wrong` vanishes, so its clamp would then show.
-    focus = (gamma * F.logsigmoid(z)).exp() if smoothing else wrong**gamma
+        focus = (gamma * F.logsigmoid(z)).exp()  # this entropy would magnify the clamp on `wrong`
+    else:
+        focus = wrong**gamma
     usual = torch.full_like(labelled, 1 - alpha).masked_fill(ignored, 0)
     weight = usual.expand_as(z).scatter(-1, at, usual.where(background, sign * alpha))
     return wrong, entropy, weight * focus

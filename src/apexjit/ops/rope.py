@@ -16,6 +16,7 @@ from apexjit.ops.dtypes import wide_dtype
 from apexjit.ops.gradients import eager_apply, needs_graph, one_per_input
 from apexjit.ops.tracing import being_transformed, operator, under_compile
 from apexjit.runtime import fallback, use_kernels
+from apexjit.runtime.backend import is_exporting
 from apexjit.runtime.lazy import LazyModule
 from apexjit.runtime.replay import replayed
 
@@ -188,7 +189,7 @@ def forward(
     transposed: bool,
 ) -> Tensor:
     """The bare pass, for `x` and the fields of its `Rotation`."""
-    if starts is not None and starts.is_cpu and not is_compiling():
+    if starts is not None and starts.is_cpu and not is_exporting():
         _check_lengths(starts, x.shape[0], table.shape[0])
         starts = starts.to(x.device)
     fields = table, sin, across_cos, across_sin, starts, image_width, batch_major
